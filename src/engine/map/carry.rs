@@ -1,0 +1,27 @@
+//! What a key's debt means under another quota.
+
+use crate::engine::scale::{Scale, Step, Verdict};
+
+/// Whether a key with `debt` on `old` has to stay there, refused, for now.
+///
+/// Debt above the new burst would lock the key out for as long as the slower rate takes to repay
+/// it, and clamping it would mint tokens on a change back. So the faster rate repays the excess.
+pub fn must_stay(debt: u64, old: &Scale, new: &Scale) -> bool {
+    old.rate.is_faster_than(&new.rate) && new.import_up(debt, old) > new.capacity()
+}
+
+/// The verdict on `cost` under `new` for a key that is left on `old`, with `debt` there.
+///
+/// The key may move over at any later check, so each part of the wait is reckoned at the slower of
+/// the rates that could repay it.
+pub fn preview(debt: u64, old: &Scale, new: &Scale, cost: u64) -> Step {
+    if must_stay(debt, old, new) {
+        let excess = debt - old.import_down(new.capacity(), new);
+        return new.judge(new.capacity() + new.units_lasting(excess, old), cost, false);
+    }
+    let mut step = new.judge(new.import_up(debt, old), cost, false);
+    if step.verdict == Verdict::Exhausted && new.rate.is_faster_than(&old.rate) {
+        step.detail = new.units_lasting(old.import_up(step.detail, new), old);
+    }
+    step
+}

@@ -1,0 +1,83 @@
+//! A counter that rises at the refill rate: the clock, in units.
+
+use super::scale::{MAX_BURST, MAX_DEBT, Rate, Scale, Step};
+use super::time::{EARLY_NANOS, Tick, TickLength, saturate};
+
+/// The reading at tick 0. The room below it lets a table slot's word rise without leaving the
+/// past, even while the clock stands still.
+pub const START: u64 = 1 << 32;
+
+/// The meter stops here, so that a full burst still fits on top. The fastest rate takes more than
+/// ten years to reach it.
+const STOP: u64 = MAX_DEBT - MAX_BURST;
+
+/// A scale tied to a clock. Immutable.
+#[derive(Clone, Debug)]
+pub struct Meter {
+    pub scale: Scale,
+    /// Units a tick as 64.64 fixed point, rounded up so that a token is never late.
+    speed: u128,
+    /// The last tick whose reading is within [`STOP`].
+    last_tick: Tick,
+    /// The units that refill in [`EARLY_NANOS`], rounded up.
+    pub early: u64,
+}
+
+impl Meter {
+    pub fn new(rate: Rate, tick: TickLength) -> Self {
+        let scale = Scale::new(rate);
+        let (units, period) = (scale.units_per_period(), u128::from(rate.period));
+        let per_nano = ((units / period) << 64) + ((units % period) << 64).div_ceil(period);
+        let speed = (per_nano * u128::from(tick.0)).div_ceil(1 << 32);
+        let last_tick = (u128::from(STOP - START) << 64).checked_div(speed);
+        Self {
+            scale,
+            speed,
+            last_tick: last_tick.map_or(Tick::MAX, saturate),
+            early: saturate((units * u128::from(EARLY_NANOS)).div_ceil(period)),
+        }
+    }
+
+    /// The reading at `tick`, straight from the raw counter by one wide multiplication.
+    #[inline(always)]
+    pub fn reading(&self, tick: Tick) -> u64 {
+        START + ((u128::from(tick.min(self.last_tick)) * self.speed) >> 64) as u64
+    }
+
+    /// The first tick at which the meter shows `reading`, or `Tick::MAX` if it never does.
+    pub fn tick_of(&self, reading: u64) -> Tick {
+        match reading.saturating_sub(START) {
+            0 => 0,
+            _ if reading > self.reading(Tick::MAX) => Tick::MAX,
+            units => saturate((u128::from(units) << 64).div_ceil(self.speed)),
+        }
+    }
+
+    /// The units of this meter to give back, at `now`, for `tokens` that were part of an admission.
+    ///
+    /// A late refund must not repay tokens that have refilled since, so it is capped at what is
+    /// left of the debt that the admission saw. If the quota has changed in between, that is
+    /// worked out at both rates and the smaller counts.
+    pub fn returnable(&self, tokens: u64, taken: &Taken, now: Tick, tick: TickLength) -> u64 {
+        let left = |meter: &Self| {
+            let refilled = meter.reading(now).saturating_sub(meter.reading(taken.step.detail));
+            meter.scale.import_down(taken.step.debt, &taken.scale).saturating_sub(refilled)
+        };
+        let mut units = self.scale.units(tokens).min(left(self));
+        if taken.scale.rate != self.scale.rate {
+            let then = Self::new(taken.scale.rate, tick);
+            units = units.min(self.scale.import_down(left(&then), &then.scale));
+        }
+        units
+    }
+}
+
+/// A step and the scale that its figures are on.
+#[derive(Clone, Copy, Debug)]
+pub struct Outcome {
+    pub scale: Scale,
+    pub step: Step,
+}
+
+/// The outcome of an admission that was recorded.
+pub type Taken = Outcome;

@@ -1,0 +1,12 @@
+//! The token arithmetic and every concurrent protocol.
+//!
+//! These files import only from each other and from `crate::sync`, and are handed the time, so
+//! that `loom-tests` can mount them unchanged.
+
+pub mod map;
+pub mod meter;
+pub mod queue;
+pub mod scale;
+pub mod table;
+pub mod time;
+pub mod word;

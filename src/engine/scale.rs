@@ -1,0 +1,186 @@
+//! The token arithmetic that needs no clock: tokens, units and the verdict on a cost.
+//!
+//! Debt is counted in *units* of `1/unit` token, where `unit` is the refill interval in
+//! nanoseconds, rounded up. A unit therefore refills in about a nanosecond, and a whole token is
+//! a whole number of units, so nothing is rounded per token.
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use super::time::saturate;
+
+/// The largest burst, in tokens and in units.
+pub const MAX_BURST: u64 = 1 << 60;
+
+/// The largest debt in units. A charge stops here.
+pub const MAX_DEBT: u64 = (1 << 63) - 1;
+
+/// `tokens` every `period` nanoseconds, of which at most `burst` are saved up.
+///
+/// `period` is above zero, `burst` is at most [`MAX_BURST`], and the rate is at most 25 tokens a
+/// nanosecond.
+#[derive(Clone, Copy, Debug, Eq)]
+pub struct Rate {
+    pub tokens: u64,
+    pub period: u64,
+    pub burst: u64,
+}
+
+impl Rate {
+    #[inline]
+    fn cross(&self, other: &Self) -> u128 {
+        u128::from(self.tokens) * u128::from(other.period)
+    }
+
+    pub fn is_faster_than(&self, other: &Self) -> bool {
+        self.cross(other) > other.cross(self)
+    }
+}
+
+/// 60 a minute is 1 a second.
+impl PartialEq for Rate {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.burst == other.burst && self.cross(other) == other.cross(self)
+    }
+}
+
+/// What came of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The tokens are there. `detail` is the tick of the decision.
+    Allowed,
+    /// A new key found no room and was let through with nothing recorded.
+    Untracked,
+    /// Too few tokens. `detail` is the units that are missing.
+    Exhausted,
+    /// The cost is above the burst.
+    TooLarge,
+    /// A new key found no room. `detail` is a retry hint in nanoseconds, or `u64::MAX` for none.
+    AtCapacity,
+    /// The shared store did not answer. `detail` is a retry hint as for `AtCapacity`.
+    #[allow(dead_code, reason = "only a fleet has a store")]
+    Unavailable,
+}
+
+/// A verdict and the state of the bucket after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub verdict: Verdict,
+    /// The units that the bucket lacks to be full.
+    pub debt: u64,
+    /// See [`Verdict`].
+    pub detail: u64,
+}
+
+impl Step {
+    pub fn at_capacity(retry_nanos: u64) -> Self {
+        Self { verdict: Verdict::AtCapacity, debt: 0, detail: retry_nanos }
+    }
+
+    #[inline]
+    pub fn is_allowed(&self) -> bool {
+        self.verdict == Verdict::Allowed
+    }
+}
+
+/// A rate and the size of its unit.
+#[derive(Clone, Copy, Debug)]
+pub struct Scale {
+    pub rate: Rate,
+    /// Units in a token.
+    pub unit: NonZeroU64,
+}
+
+impl Scale {
+    pub const fn new(rate: Rate) -> Self {
+        let interval = if rate.tokens == 0 { 1 } else { rate.period.div_ceil(rate.tokens) };
+        // A bucket that takes over 36 years to fill gets coarser units, so that it fits the word.
+        let fits = MAX_BURST / if rate.burst == 0 { 1 } else { rate.burst };
+        let unit = match NonZeroU64::new(if interval < fits { interval } else { fits }) {
+            Some(unit) => unit,
+            None => NonZeroU64::MIN,
+        };
+        Self { rate, unit }
+    }
+
+    /// The burst in units.
+    #[inline(always)]
+    pub fn capacity(&self) -> u64 {
+        self.rate.burst * self.unit.get()
+    }
+
+    /// The GCRA test: may `cost` be spent on top of `debt` (at most [`MAX_DEBT`])? The step's debt
+    /// includes the cost if it is allowed and `spend` is set.
+    #[inline(always)]
+    pub fn judge(&self, debt: u64, cost: u64, spend: bool) -> Step {
+        if cost > self.rate.burst {
+            return Step { verdict: Verdict::TooLarge, debt, detail: 0 };
+        }
+        let after = debt + cost * self.unit.get();
+        if after > self.capacity() {
+            return Step { verdict: Verdict::Exhausted, debt, detail: after - self.capacity() };
+        }
+        Step { verdict: Verdict::Allowed, debt: if spend { after } else { debt }, detail: 0 }
+    }
+
+    /// `tokens` in units.
+    pub fn units(&self, tokens: u64) -> u64 {
+        tokens.saturating_mul(self.unit.get())
+    }
+
+    /// `debt` with `tokens` more.
+    pub fn charged(&self, debt: u64, tokens: u64) -> u64 {
+        debt.saturating_add(self.units(tokens)).min(MAX_DEBT)
+    }
+
+    /// `debt` with `tokens` fewer.
+    pub fn refunded(&self, debt: u64, tokens: u64) -> u64 {
+        debt.saturating_sub(self.units(tokens))
+    }
+
+    /// The whole tokens in a bucket that lacks `debt`.
+    #[inline]
+    pub fn remaining(&self, debt: u64) -> u64 {
+        self.capacity().saturating_sub(debt) / self.unit
+    }
+
+    /// The units that refill in one period.
+    #[inline]
+    pub fn units_per_period(&self) -> u128 {
+        u128::from(self.unit.get()) * u128::from(self.rate.tokens)
+    }
+
+    /// The time that `units` take to refill, rounded up, or `None` if they never do.
+    #[inline]
+    pub fn duration(&self, units: u64) -> Option<Duration> {
+        let period = u128::from(self.rate.period);
+        match self.units_per_period() {
+            per_period if per_period == period || units == 0 => Some(Duration::from_nanos(units)),
+            0 => None,
+            per_period => {
+                let nanos = (u128::from(units) * period).div_ceil(per_period);
+                let seconds = saturate(nanos / 1_000_000_000);
+                Some(Duration::new(seconds, (nanos % 1_000_000_000) as u32))
+            }
+        }
+    }
+
+    /// The units of this scale that refill while `units` of `other` do, rounded up and at least 1.
+    pub fn units_lasting(&self, units: u64, other: &Self) -> u64 {
+        let nanos = other.duration(units).map_or(u128::MAX, |time| time.as_nanos());
+        let units = nanos.saturating_mul(self.units_per_period()).div_ceil(self.rate.period.into());
+        saturate(units).clamp(1, MAX_DEBT - MAX_BURST)
+    }
+
+    /// `units` of `other` as the same tokens on this scale, rounded up.
+    pub fn import_up(&self, units: u64, other: &Self) -> u64 {
+        let wide = u128::from(units) * u128::from(self.unit.get());
+        saturate(wide.div_ceil(other.unit.get().into())).min(MAX_DEBT)
+    }
+
+    /// `units` of `other` as the same tokens on this scale, rounded down.
+    pub fn import_down(&self, units: u64, other: &Self) -> u64 {
+        saturate(u128::from(units) * u128::from(self.unit.get()) / u128::from(other.unit.get()))
+    }
+}

@@ -1,0 +1,310 @@
+//! Buckets in one fixed table, found by the fingerprint of their key.
+//!
+//! A slot is a fingerprint and a word. A key may live in either of two groups of slots. A slot
+//! whose word is in the past is free, so nothing has to sweep.
+//!
+//! **Invariant.** At most one slot has a given fingerprint and an unmarked word.
+//!
+//! **Hit.** Match the fingerprint, load the word, *check the fingerprint again*, and run the
+//! ordinary attempt on that word. It takes effect as any word's does.
+//!
+//! **Insert.**
+//! 1. CAS a free word to [`CLAIMED`]. The slot is now ours, and its old key has no slot.
+//! 2. Store the fingerprint, set [`PENDING`], and fence.
+//! 3. At every other slot with this fingerprint, knock `PENDING` back to `CLAIMED`, and give up on
+//!    seeing an unmarked word, idle or not.
+//! 4. Read the clock again, and CAS our `PENDING` to the first word. The admission takes effect
+//!    here. If we were knocked back, give up.
+//!
+//! To give up, clear the fingerprint and store the old word plus one. A thread that meets a mark
+//! never waits for it: it inserts the key itself.
+//!
+//! **Collisions.**
+//! 1. *Two first inserts.* By the fences, at least one sees the other's slot in step 3. If that
+//!    slot is `PENDING`, it is knocked back and cannot finish. If it has finished, the observer
+//!    gives up and hits it. Both may give up, so this case is only obstruction-free.
+//! 2. *Reuse against a hit.* Both CAS the same word, so one fails. If the hit loads the word after
+//!    the new key's first admission, the second look at the fingerprint turns it away.
+//! 3. *Reuse against a reinsert.* The old key's word was in the past on the claimer's clock. Step 4
+//!    reads the clock later than that, so the new bucket starts no earlier than the old one ended.
+//!
+//! **ABA.** A slot's unmarked word only ever rises, giving up included, so a stalled CAS cannot
+//! land on another key. That is why this table has no refund, reset or change of quota. A stalled
+//! knock can land on another insert's `PENDING`, which only makes that insert retry.
+//!
+//! **Orderings.** Fingerprints are `Relaxed`: each store to one is followed by a `Release` write of
+//! the word, and each load that is relied on follows an `Acquire` load of the word or the fence.
+//!
+//! Models: `loom-tests/src/models/table.rs`.
+
+use std::collections::TryReserveError;
+
+use super::meter::Meter;
+use super::scale::Step;
+use super::time::{Now, Time, saturate};
+use super::word::{Ask, Mode, Seen, Word, retry};
+use crate::sync::{AtomicU64, Ordering, fence, large_slice, prefetch};
+
+/// The slot belongs to an insert that cannot finish (yet). Only its owner writes it.
+const CLAIMED: Seen = Seen::BLANK.marked();
+
+/// The slot belongs to an insert that is about to finish. A rival may set it back to [`CLAIMED`].
+const PENDING: Seen = Seen::owing(0, 1).marked();
+
+/// The fingerprint of no key.
+const VACANT: u64 = 0;
+
+/// Keys that a batch looks up together: enough to keep every miss buffer of a core busy.
+pub const RUN: usize = 32;
+
+/// With eight slots, one cache line of fingerprints and one of words.
+#[repr(C, align(128))]
+struct Group<const SLOTS: usize> {
+    prints: [AtomicU64; SLOTS],
+    words: [Word; SLOTS],
+}
+
+impl<const SLOTS: usize> Group<SLOTS> {
+    fn new() -> Self {
+        Self {
+            prints: std::array::from_fn(|_| AtomicU64::new(VACANT)),
+            words: std::array::from_fn(|_| Word::new(Seen::BLANK)),
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(&self) {
+        prefetch(&self.prints);
+        prefetch(&self.words);
+    }
+
+    #[inline(always)]
+    fn slot(&self, index: usize) -> Slot<'_> {
+        Slot { print: &self.prints[index], word: &self.words[index] }
+    }
+
+    /// A slot with this fingerprint. No branch depends on which, since that cannot be predicted.
+    #[inline(always)]
+    fn find(&self, print: u64) -> Option<Slot<'_>> {
+        let mut found = SLOTS;
+        for (index, held) in self.prints.iter().enumerate() {
+            let is_match = held.load(Ordering::Relaxed) == print;
+            found = std::hint::select_unpredictable(is_match, index, found);
+        }
+        (found < SLOTS).then(|| self.slot(found))
+    }
+
+    /// One bit for each slot that is free at the reading `now`.
+    #[inline]
+    fn free(&self, now: u64) -> u32 {
+        self.words
+            .iter()
+            .rev()
+            .fold(0, |bits, word| bits << 1 | u32::from(is_free(word.load(), now)))
+    }
+}
+
+#[inline(always)]
+fn is_free(seen: Seen, now: u64) -> bool {
+    !seen.is_marked() & (seen.full_at() <= now)
+}
+
+#[derive(Clone, Copy)]
+struct Slot<'t> {
+    print: &'t AtomicU64,
+    word: &'t Word,
+}
+
+impl<'t> Slot<'t> {
+    /// The word and its value, if this is the bucket of `print`.
+    #[inline(always)]
+    fn bucket_of(self, print: u64) -> Option<(&'t Word, Seen)> {
+        let seen = self.word.load();
+        (!seen.is_marked() && self.print.load(Ordering::Relaxed) == print)
+            .then_some((self.word, seen))
+    }
+}
+
+/// The table. `SLOTS` is 8 except in models.
+pub struct Table<const SLOTS: usize = 8> {
+    groups: Box<[Group<SLOTS>]>,
+    pub meter: Meter,
+}
+
+impl<const SLOTS: usize> Table<SLOTS> {
+    /// A table of `groups` groups, kept between 2 and 2^32.
+    pub fn new(groups: usize, meter: Meter) -> Result<Self, TryReserveError> {
+        let groups = large_slice(groups.clamp(2, u32::MAX as usize), Group::new)?;
+        Ok(Self { groups, meter })
+    }
+
+    /// The high half of the fingerprint chooses the first group.
+    #[inline(always)]
+    fn first_index(&self, print: u64) -> usize {
+        (((print >> 32) * self.groups.len() as u64) >> 32) as usize
+    }
+
+    #[inline(always)]
+    fn first(&self, print: u64) -> &Group<SLOTS> {
+        &self.groups[self.first_index(print)]
+    }
+
+    /// The low half chooses among the other groups.
+    #[inline(always)]
+    fn second(&self, print: u64) -> &Group<SLOTS> {
+        let other = (((print & 0xffff_ffff) * (self.groups.len() - 1) as u64) >> 32) as usize;
+        &self.groups[other + usize::from(other >= self.first_index(print))]
+    }
+
+    #[inline(always)]
+    fn hit(&self, print: u64) -> Option<(&Word, Seen)> {
+        let slot = self.first(print).find(print).or_else(|| {
+            let second = self.second(print);
+            prefetch(&second.words);
+            second.find(print)
+        });
+        slot?.bucket_of(print)
+    }
+
+    /// Decides for the key with this hash.
+    #[inline(always)]
+    pub fn decide(&self, hash: u64, ask: Ask, time: &impl Time) -> Step {
+        let print = fingerprint(hash);
+        prefetch(&self.first(print).words);
+        if let Some((word, seen)) = self.hit(print)
+            && let Some(step) = word.attempt(seen, Now::quick(time), &self.meter, ask)
+        {
+            return step;
+        }
+        self.decide_again(print, ask, time)
+    }
+
+    /// Takes each `(hash, cost)` of a run of at most [`RUN`], in order. The cache misses overlap,
+    /// and one reading of the clock serves every word that was loaded before it.
+    #[inline]
+    pub fn take_run(&self, run: &[(u64, u64)], time: &impl Time, mut each: impl FnMut(Step, u64)) {
+        for &(hash, _) in run {
+            self.first(fingerprint(hash)).prefetch();
+        }
+        let mut hits = [None; RUN];
+        for (hit, &(hash, _)) in hits.iter_mut().zip(run) {
+            *hit = self.hit(fingerprint(hash));
+        }
+        let now = Now::ordered(time);
+        for (hit, &(hash, cost)) in hits.into_iter().zip(run) {
+            // A word that has moved since, as it has for a repeated key, needs a later reading.
+            let step = hit
+                .filter(|&(word, seen)| word.load() == seen)
+                .and_then(|(word, seen)| word.attempt(seen, now, &self.meter, Ask::take(cost)));
+            each(
+                step.unwrap_or_else(|| self.decide_again(fingerprint(hash), Ask::take(cost), time)),
+                cost,
+            );
+        }
+    }
+
+    /// The slots of both groups that show this fingerprint.
+    #[inline]
+    fn matches(&self, print: u64) -> impl Iterator<Item = Slot<'_>> {
+        [self.first(print), self.second(print)]
+            .into_iter()
+            .flat_map(|group| (0..SLOTS).map(|index| group.slot(index)))
+            .filter(move |slot| slot.print.load(Ordering::Relaxed) == print)
+    }
+
+    #[inline(never)]
+    fn decide_again(&self, print: u64, ask: Ask, time: &impl Time) -> Step {
+        // All matches are tried, since an unfinished insert may show the fingerprint too.
+        let bucket = || self.matches(print).find_map(|slot| slot.bucket_of(print));
+        retry(|| {
+            if let Some((word, seen)) = bucket() {
+                return word.attempt(seen, Now::ordered(time), &self.meter, ask);
+            }
+            let fresh = self.meter.scale.judge(0, ask.cost, ask.mode == Mode::Take);
+            if !fresh.is_allowed() || ask.cost == 0 {
+                return Some(fresh);
+            }
+            // An early reading can only make a free slot look taken.
+            let now = self.meter.reading(time.now());
+            match self.free_slot(print, now) {
+                Some(slot) if ask.spends() => self.insert(slot, print, now, fresh, time),
+                Some(_) => Some(fresh),
+                // The last free slot may just have gone to this very key.
+                None => bucket().is_none().then(|| self.no_room(print, now)),
+            }
+        })
+    }
+
+    /// Prefers the first group, so that most hits touch only that one, until it is nearly full.
+    fn free_slot(&self, print: u64, now: u64) -> Option<Slot<'_>> {
+        let (first, second) = (self.first(print), self.second(print));
+        let mut best = (first, first.free(now));
+        if best.1.count_ones() <= 2 {
+            let free = second.free(now);
+            if free.count_ones() > best.1.count_ones() {
+                best = (second, free);
+            }
+        }
+        (best.1 != 0).then(|| best.0.slot(best.1.trailing_zeros() as usize))
+    }
+
+    /// Steps 1 to 4 of an insert, into a slot that looked free at the reading `then`.
+    fn insert(
+        &self,
+        slot: Slot<'_>,
+        print: u64,
+        then: u64,
+        fresh: Step,
+        time: &impl Time,
+    ) -> Option<Step> {
+        let old = slot.word.load();
+        if !is_free(old, then) || !slot.word.replace(old, CLAIMED) {
+            return None;
+        }
+        slot.print.store(print, Ordering::Relaxed);
+        slot.word.store(PENDING);
+        // Pairs with this fence in a rival insert: the later one sees the earlier one's slot.
+        fence(Ordering::SeqCst);
+
+        let mut rivals = self.matches(print).filter(|other| !std::ptr::eq(other.word, slot.word));
+        if rivals.all(|rival| knock_back(rival.word)) {
+            let tick = time.now_ordered();
+            // The `max` keeps the word rising even if a manual clock has been set back.
+            let first = Seen::owing(fresh.debt, self.meter.reading(tick).max(then));
+            if slot.word.replace(PENDING, first) {
+                return Some(Step { detail: tick, ..fresh });
+            }
+        }
+        slot.print.store(VACANT, Ordering::Relaxed);
+        slot.word.store(Seen::owing(1, old.full_at()));
+        None
+    }
+
+    /// The refusal for a key whose groups are full, with the time until one of their slots is free.
+    #[cold]
+    fn no_room(&self, print: u64, now: u64) -> Step {
+        let words = self.first(print).words.iter().chain(&self.second(print).words);
+        let soonest =
+            words.map(Word::load).filter(|seen| !seen.is_marked()).map(|seen| seen.debt(now));
+        let wait = self.meter.scale.duration(soonest.min().unwrap_or(0).max(1));
+        Step::at_capacity(wait.map_or(u64::MAX, |wait| saturate(wait.as_nanos())))
+    }
+
+    /// The keys in debt, counted by reading every slot.
+    pub fn len(&self, time: &impl Time) -> usize {
+        let now = self.meter.reading(time.now());
+        let words = self.groups.iter().flat_map(|group| &group.words);
+        words.filter(|word| word.load().debt(now) > 0).count()
+    }
+}
+
+/// Makes sure that the insert at `word` cannot finish. False if it already has.
+fn knock_back(word: &Word) -> bool {
+    // A failed CAS needs no retry: a `PENDING` after it is a later insert, which will see ours.
+    (word.load() == PENDING && word.replace(PENDING, CLAIMED)) || word.load().is_marked()
+}
+
+#[inline(always)]
+fn fingerprint(hash: u64) -> u64 {
+    hash.max(VACANT + 1)
+}

@@ -1,0 +1,60 @@
+//! Time, as the engine is handed it.
+
+/// Ticks since the origin of a clock.
+pub type Tick = u64;
+
+/// The length of a tick in nanoseconds, as 32.32 fixed point.
+#[derive(Clone, Copy, Debug)]
+pub struct TickLength(pub u64);
+
+impl TickLength {
+    /// One tick a nanosecond.
+    pub const NANOSECOND: Self = Self(1 << 32);
+
+    /// `ticks` in nanoseconds, rounded up.
+    pub fn nanos(self, ticks: Tick) -> u64 {
+        saturate((u128::from(ticks) * u128::from(self.0)).div_ceil(1 << 32))
+    }
+}
+
+/// A source of time.
+pub trait Time {
+    /// The current tick. The CPU may read it up to [`EARLY_NANOS`] ahead of earlier loads.
+    fn now(&self) -> Tick;
+
+    /// The current tick, read after every earlier load has completed.
+    fn now_ordered(&self) -> Tick;
+
+    /// How long a tick is.
+    fn tick_length(&self) -> TickLength;
+}
+
+/// How early [`Time::now`] can be. The CPU runs ahead only while a load is outstanding, and a
+/// miss with a nested page walk takes about a microsecond.
+pub const EARLY_NANOS: u64 = 4_000;
+
+/// One reading of the clock.
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub tick: Tick,
+    /// Whether it is known to be later than the loads before it.
+    pub ordered: bool,
+}
+
+impl Now {
+    #[inline(always)]
+    pub fn quick(time: &impl Time) -> Self {
+        Self { tick: time.now(), ordered: false }
+    }
+
+    #[inline]
+    pub fn ordered(time: &impl Time) -> Self {
+        Self { tick: time.now_ordered(), ordered: true }
+    }
+}
+
+/// Narrows a wide result, stopping at `u64::MAX`.
+#[inline]
+pub fn saturate(wide: u128) -> u64 {
+    u64::try_from(wide).unwrap_or(u64::MAX)
+}

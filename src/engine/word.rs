@@ -1,0 +1,218 @@
+//! A bucket: one atomic word, the meter reading at which it will be full again.
+//!
+//! **Protocol.** Load the word, *then* read the clock, judge, and store the new word by CAS. If
+//! the CAS fails, start again from the load. An admission takes effect at its CAS; a refusal takes
+//! effect at its load and writes nothing.
+//!
+//! **Invariant.** An admission moves the word to `max(word, now) + cost`, at most a burst ahead of
+//! `now`. So admissions never exceed the burst plus what the meter has risen by.
+//!
+//! **Why that order.** A reading older than the load may be older than the one that the word was
+//! written with, and would refuse a request that has a token. The CPU may still run a quick
+//! reading early, so a refusal by less than that margin is decided again with an ordered one.
+//!
+//! **ABA.** A refund can bring an old value back. That is harmless: the value is the whole state.
+//!
+//! **Marks.** The top bit is left to the map and the table. A marked word is never judged or
+//! changed by this file, and a mark makes every pending CAS on the old value fail.
+//!
+//! **Orderings.** A lone word would be right with `Relaxed`. Loads are `Acquire` and writes
+//! `Release` for the table, whose words publish their fingerprints.
+//!
+//! Models: `loom-tests/src/models/word.rs`.
+
+use super::meter::Meter;
+use super::scale::{MAX_DEBT, Step, Verdict};
+use super::time::{Now, Tick, Time};
+use crate::sync::{AtomicU64, Backoff, Ordering};
+
+/// What a caller wants to know or do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Spend the cost if it is there.
+    Take,
+    /// Change nothing.
+    Peek,
+    /// Spend nothing, but move a key to a changed quota as a check would.
+    Probe,
+}
+
+/// A cost and what to do with it.
+#[derive(Clone, Copy, Debug)]
+pub struct Ask {
+    pub cost: u64,
+    pub mode: Mode,
+}
+
+impl Ask {
+    #[inline(always)]
+    pub fn take(cost: u64) -> Self {
+        Self { cost, mode: Mode::Take }
+    }
+
+    #[inline(always)]
+    pub fn peek(cost: u64) -> Self {
+        Self { cost, mode: Mode::Peek }
+    }
+
+    #[inline(always)]
+    pub fn probe(cost: u64) -> Self {
+        Self { cost, mode: Mode::Probe }
+    }
+
+    /// The tokens that an admission spends.
+    #[inline(always)]
+    pub fn spent(self) -> u64 {
+        if self.mode == Mode::Take { self.cost } else { 0 }
+    }
+
+    /// Whether an admission has anything to record.
+    #[inline(always)]
+    pub fn spends(self) -> bool {
+        self.spent() > 0
+    }
+}
+
+/// A value of a word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Seen(u64);
+
+impl Seen {
+    const MARK: u64 = 1 << 63;
+
+    /// A bucket that has never been used. It is below every reading, so it is full.
+    pub const BLANK: Self = Self(0);
+
+    /// A bucket that lacks `debt` at the reading `now`.
+    #[inline(always)]
+    pub const fn owing(debt: u64, now: u64) -> Self {
+        let full_at = now.saturating_add(debt);
+        Self(if full_at < MAX_DEBT { full_at } else { MAX_DEBT })
+    }
+
+    pub const fn marked(self) -> Self {
+        Self(self.0 | Self::MARK)
+    }
+
+    #[inline(always)]
+    pub fn is_marked(self) -> bool {
+        self.0 & Self::MARK != 0
+    }
+
+    /// Neither marked nor blank.
+    #[inline(always)]
+    pub fn is_in_use(self) -> bool {
+        self.0 as i64 > 0
+    }
+
+    /// The reading at which the bucket is full, whatever the mark.
+    #[inline(always)]
+    pub fn full_at(self) -> u64 {
+        self.0 & !Self::MARK
+    }
+
+    /// What the bucket lacks at the reading `now`.
+    #[inline(always)]
+    pub fn debt(self, now: u64) -> u64 {
+        self.full_at().saturating_sub(now)
+    }
+}
+
+/// One bucket.
+#[derive(Debug)]
+pub struct Word(AtomicU64);
+
+impl Word {
+    pub fn new(value: Seen) -> Self {
+        Self(AtomicU64::new(value.0))
+    }
+
+    #[inline(always)]
+    pub fn load(&self) -> Seen {
+        Seen(self.0.load(Ordering::Acquire))
+    }
+
+    /// Only for a word that the caller has marked as its own.
+    #[inline]
+    pub fn store(&self, value: Seen) {
+        self.0.store(value.0, Ordering::Release);
+    }
+
+    /// Replaces `seen` with `next`, unless the word has changed.
+    #[inline(always)]
+    pub fn replace(&self, seen: Seen, next: Seen) -> bool {
+        self.0.compare_exchange(seen.0, next.0, Ordering::AcqRel, Ordering::Acquire).is_ok()
+    }
+
+    /// One try at a decision, on an unmarked value loaded before `now` was read. `None` means load
+    /// again and retry with an ordered reading. Every limiter decides here.
+    #[inline(always)]
+    pub fn attempt(&self, seen: Seen, now: Now, meter: &Meter, ask: Ask) -> Option<Step> {
+        let reading = meter.reading(now.tick);
+        let debt = seen.0.saturating_sub(reading);
+        let step = meter.scale.judge(debt, ask.cost, ask.mode == Mode::Take);
+        match step.verdict {
+            Verdict::Allowed => (!ask.spends() || self.replace(seen, Seen(reading + step.debt)))
+                .then_some(Step { detail: now.tick, ..step }),
+            Verdict::Exhausted if !now.ordered && step.detail <= meter.early => None,
+            _ => Some(step),
+        }
+    }
+
+    /// One try at setting the debt to `change(debt)`, under the same terms as [`Self::attempt`].
+    /// Returns the word that now stands.
+    pub fn attempt_change(
+        &self,
+        seen: Seen,
+        now: Tick,
+        meter: &Meter,
+        change: impl Fn(u64) -> u64,
+    ) -> Option<Seen> {
+        let reading = meter.reading(now);
+        let debt = seen.debt(reading);
+        match change(debt) {
+            same if same == debt => Some(seen),
+            debt => Some(Seen::owing(debt, reading)).filter(|&next| self.replace(seen, next)),
+        }
+    }
+
+    /// Decides on a word that is never marked.
+    #[inline(always)]
+    pub fn decide(&self, meter: &Meter, ask: Ask, time: &impl Time) -> Step {
+        let seen = self.load();
+        match self.attempt(seen, Now::quick(time), meter, ask) {
+            Some(step) => step,
+            None => self.decide_again(meter, ask, time),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn decide_again(&self, meter: &Meter, ask: Ask, time: &impl Time) -> Step {
+        retry(|| {
+            let seen = self.load();
+            self.attempt(seen, Now::ordered(time), meter, ask)
+        })
+    }
+
+    /// Sets the debt of a word that is never marked to `change(debt, tick)`.
+    pub fn change(&self, meter: &Meter, time: &impl Time, change: impl Fn(u64, Tick) -> u64) {
+        retry(|| {
+            let seen = self.load();
+            let now = time.now_ordered();
+            self.attempt_change(seen, now, meter, |debt| change(debt, now))
+        });
+    }
+}
+
+/// Repeats `attempt` until it gives an answer, backing off in between.
+#[inline]
+pub fn retry<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    let backoff = Backoff::new();
+    loop {
+        if let Some(answer) = attempt() {
+            return answer;
+        }
+        backoff.spin();
+    }
+}

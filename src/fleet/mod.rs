@@ -1,0 +1,1 @@
+//! One quota across many processes.

@@ -1,0 +1,1 @@
+//! Limiting HTTP requests.

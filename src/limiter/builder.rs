@@ -1,0 +1,69 @@
+//! Options for the keyed limiters.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use crate::{Clock, Quota};
+
+/// The default bound on the waiters of one key.
+pub(super) const MAX_WAITERS: usize = 65_536;
+
+/// Options for a [`Limiter`](crate::Limiter) or a [`FixedLimiter`](crate::FixedLimiter), from their
+/// `builder` functions.
+#[must_use]
+pub struct Builder<L> {
+    pub(super) quota: Quota,
+    /// Left empty until needed, since the real clock takes time to calibrate.
+    pub(super) clock: Option<Clock>,
+    pub(super) keys: usize,
+    pub(super) max_waiters: usize,
+    pub(super) allow_at_capacity: bool,
+    limiter: PhantomData<fn() -> L>,
+}
+
+impl<L> Builder<L> {
+    pub(super) fn new(quota: Quota, keys: usize) -> Self {
+        Self {
+            quota,
+            clock: None,
+            keys,
+            max_waiters: MAX_WAITERS,
+            allow_at_capacity: false,
+            limiter: PhantomData,
+        }
+    }
+
+    /// Reads the time from `clock`, such as a [`ManualClock`](crate::ManualClock).
+    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.clock = Some(clock.into());
+        self
+    }
+
+    /// Lets a new key pass, unrecorded, when there is no room for it. By default it is refused with
+    /// [`Refusal::AtCapacity`](crate::Refusal::AtCapacity).
+    ///
+    /// Whoever can fill the limiter with keys can then go unlimited under one more.
+    ///
+    /// ```
+    /// use dripgate::{Limiter, Quota};
+    ///
+    /// let limiter = Limiter::builder(Quota::per_hour(1)).max_keys(1).allow_at_capacity(true).build();
+    /// assert!(limiter.check("first").is_allowed());
+    /// assert!(limiter.check("second").is_allowed());
+    /// assert!(limiter.check("second").is_allowed());
+    /// assert!(!limiter.check("first").is_allowed());
+    /// ```
+    pub fn allow_at_capacity(mut self, allow: bool) -> Self {
+        self.allow_at_capacity = allow;
+        self
+    }
+}
+
+impl<L> fmt::Debug for Builder<L> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("quota", &self.quota)
+            .field("keys", &self.keys)
+            .finish_non_exhaustive()
+    }
+}

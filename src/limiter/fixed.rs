@@ -1,0 +1,236 @@
+//! A bucket for each key, in a table of fixed size.
+
+use std::borrow::Borrow;
+use std::collections::TryReserveError;
+use std::fmt;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::batch::in_runs;
+use super::store::Store;
+use crate::engine::map::Key;
+use crate::engine::meter::Meter;
+use crate::engine::table::{RUN, Table};
+use crate::engine::time::Time;
+use crate::engine::word::Ask;
+use crate::{Builder, Claim, Clock, Decision, Quota};
+
+/// A bucket for each key, with its quota and memory fixed. The fastest keyed limiter. Clones share
+/// the buckets.
+///
+/// It takes 32 bytes for each key of its capacity, whatever the size of a key, and never blocks or
+/// allocates after it is built. It cannot give tokens back, so it has no refunds, holds or waits.
+///
+/// Keys are told apart by a randomly seeded 64-bit hash. Two keys with the same hash share a
+/// bucket, which is stricter and never looser. With a million keys held, the odds that a new key
+/// does are about 1 in 18 trillion.
+///
+/// ```
+/// use std::net::IpAddr;
+/// use dripgate::{FixedLimiter, Quota};
+///
+/// let edge = FixedLimiter::<IpAddr>::new(Quota::per_minute(1), 100_000);
+/// let client = IpAddr::from([192, 0, 2, 1]);
+/// assert!(edge.check(&client).is_allowed());
+/// assert!(!edge.check(&client).is_allowed());
+/// ```
+pub struct FixedLimiter<K> {
+    shared: Arc<Shared>,
+    key: PhantomData<fn(&K)>,
+}
+
+struct Shared {
+    table: Table,
+    hasher: ahash::RandomState,
+    clock: Clock,
+    allow_at_capacity: bool,
+}
+
+impl<K> Builder<FixedLimiter<K>> {
+    /// Builds the limiter and allocates its table.
+    ///
+    /// # Panics
+    ///
+    /// If the table cannot be allocated. Use [`try_build`](Self::try_build) for a capacity that
+    /// comes from outside the program.
+    pub fn build(self) -> FixedLimiter<K> {
+        let keys = self.keys;
+        self.try_build()
+            .unwrap_or_else(|error| panic!("no table for {keys} keys at 32 bytes each: {error}"))
+    }
+
+    /// Builds the limiter and allocates its table.
+    ///
+    /// # Errors
+    ///
+    /// If the table cannot be allocated.
+    pub fn try_build(self) -> Result<FixedLimiter<K>, TryReserveError> {
+        let clock = self.clock.unwrap_or_default();
+        // Half load, and a few groups more because small tables fill unevenly.
+        let groups = self.keys.div_ceil(4) + 4;
+        let table = Table::new(groups, Meter::new(self.quota.0, clock.tick_length()))?;
+        let hasher = ahash::RandomState::new();
+        let shared = Shared { table, hasher, clock, allow_at_capacity: self.allow_at_capacity };
+        Ok(FixedLimiter { shared: Arc::new(shared), key: PhantomData })
+    }
+}
+
+impl<K> FixedLimiter<K> {
+    /// A limiter on the real clock, sized for `capacity` keys in debt at once.
+    ///
+    /// At that load it turns away fewer than one new key in a million. It takes more keys while it
+    /// finds room, up to about twice as many.
+    ///
+    /// # Panics
+    ///
+    /// If the table cannot be allocated. See [`Builder::try_build`].
+    pub fn new(quota: Quota, capacity: usize) -> Self {
+        Self::builder(quota, capacity).build()
+    }
+
+    /// Starts a limiter with other options.
+    pub fn builder(quota: Quota, capacity: usize) -> Builder<Self> {
+        Builder::new(quota, capacity)
+    }
+
+    /// The quota.
+    pub fn quota(&self) -> Quota {
+        Quota(self.shared.table.meter.scale.rate)
+    }
+
+    /// Takes one token from the key's bucket if there is one.
+    #[inline]
+    pub fn check<Q>(&self, key: &Q) -> Decision
+    where
+        K: Borrow<Q>,
+        Q: Hash + ?Sized,
+    {
+        self.check_n(key, 1)
+    }
+
+    /// Takes `cost` tokens if they are all there, and otherwise none.
+    #[inline]
+    pub fn check_n<Q>(&self, key: &Q, cost: u64) -> Decision
+    where
+        K: Borrow<Q>,
+        Q: Hash + ?Sized,
+    {
+        self.decide(self.key(key), None, Ask::take(cost))
+    }
+
+    /// Checks each `(key, cost)` in order, as [`check_n`](Self::check_n) would, and calls `each`
+    /// with its index and decision.
+    ///
+    /// This is faster than single checks, because up to 32 keys are looked up together and share a
+    /// reading of the clock. Keep `each` short: that reading ages while it runs.
+    ///
+    /// ```
+    /// use dripgate::{FixedLimiter, Quota};
+    ///
+    /// let edge = FixedLimiter::<u32>::new(Quota::per_minute(1), 1_000);
+    /// let mut refused = Vec::new();
+    /// edge.check_batch([7, 8, 7].iter().map(|key| (key, 1)), |index, decision| {
+    ///     if !decision.is_allowed() {
+    ///         refused.push(index);
+    ///     }
+    /// });
+    /// assert_eq!(refused, [2]);
+    /// ```
+    #[inline]
+    pub fn check_batch<'k, Q>(
+        &self,
+        requests: impl IntoIterator<Item = (&'k Q, u64)>,
+        mut each: impl FnMut(usize, Decision),
+    ) where
+        K: Borrow<Q>,
+        Q: Hash + ?Sized + 'k,
+    {
+        let Shared { table, clock, allow_at_capacity, .. } = &*self.shared;
+        let mut index = 0;
+        in_runs::<RUN, _>(
+            requests.into_iter().map(|(key, cost)| (self.key(key).hash, cost)),
+            |run| {
+                table.take_run(run, clock, |step, cost| {
+                    each(
+                        index,
+                        Decision::new(table.meter.scale, step)
+                            .or_untracked(*allow_at_capacity, cost),
+                    );
+                    index += 1;
+                });
+            },
+        );
+    }
+
+    /// Tells whether one token is there. It takes nothing and never adds the key.
+    #[inline]
+    pub fn peek<Q>(&self, key: &Q) -> Decision
+    where
+        K: Borrow<Q>,
+        Q: Hash + ?Sized,
+    {
+        self.peek_n(key, 1)
+    }
+
+    /// Tells whether `cost` tokens are there. It takes nothing and never adds the key.
+    #[inline]
+    pub fn peek_n<Q>(&self, key: &Q, cost: u64) -> Decision
+    where
+        K: Borrow<Q>,
+        Q: Hash + ?Sized,
+    {
+        self.decide(self.key(key), None, Ask::peek(cost))
+    }
+
+    /// Describes a request without making it, for [`check_all`](crate::check_all).
+    #[inline]
+    pub fn claim<'a, Q>(&'a self, key: &'a Q, cost: u64) -> Claim<'a, Self, Q>
+    where
+        K: Borrow<Q>,
+        Q: Hash + ?Sized,
+    {
+        Claim::new(self, key, cost)
+    }
+
+    /// The keys in debt. This reads the whole table, so keep it off the path of a request.
+    pub fn len(&self) -> usize {
+        self.shared.table.len(&self.shared.clock)
+    }
+
+    /// Whether no key is in debt. This reads the whole table.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
+
+impl<K: Borrow<Q>, Q: Hash + ?Sized> Store<Q> for FixedLimiter<K> {
+    const GIVES_BACK: bool = false;
+
+    #[inline(always)]
+    fn key<'k>(&self, key: &'k Q) -> Key<'k, Q> {
+        Key { hash: self.shared.hasher.hash_one(key), key }
+    }
+
+    #[inline(always)]
+    fn decide(&self, key: Key<'_, Q>, _: Option<&Quota>, ask: Ask) -> Decision {
+        let Shared { table, clock, allow_at_capacity, .. } = &*self.shared;
+        let step = table.decide(key.hash, ask, clock);
+        Decision::new(table.meter.scale, step).or_untracked(*allow_at_capacity, ask.spent())
+    }
+
+    /// Never called: a combination takes its one `FixedLimiter` last.
+    fn give_back(&self, _: Key<'_, Q>, _: u64, _: &Decision) {}
+}
+
+impl<K> Clone for FixedLimiter<K> {
+    fn clone(&self) -> Self {
+        Self { shared: Arc::clone(&self.shared), key: PhantomData }
+    }
+}
+
+impl<K> fmt::Debug for FixedLimiter<K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("FixedLimiter").field("quota", &self.quota()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,13 @@
+//! The three limiters: thin handles over the engine.
+
+mod batch;
+mod bucket;
+mod builder;
+mod fixed;
+mod keyed;
+pub(crate) mod store;
+
+pub use self::bucket::Bucket;
+pub use self::builder::Builder;
+pub use self::fixed::FixedLimiter;
+pub use self::keyed::Limiter;

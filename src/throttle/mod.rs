@@ -1,0 +1,1 @@
+//! Pacing bytes and streams.

@@ -1,0 +1,127 @@
+//! Waits that park the thread.
+
+use std::borrow::Borrow;
+use std::hash::Hash;
+use std::ops::ControlFlow::{Break, Continue};
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use super::{Patience, Waiter};
+use crate::limiter::store::OpenStore;
+use crate::{Bucket, Claim, Decision, Limiter, WaitError};
+
+struct Unpark(Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
+}
+
+impl<L: OpenStore<Q>, Q: ?Sized> Claim<'_, L, Q> {
+    /// Blocks the thread until the cost is there, and takes it.
+    ///
+    /// Waits for one key are served first come, first served, whatever their costs, and at most
+    /// 65,536 stand in line by default. A plain check does not stand in line, so it can take tokens
+    /// that a waiter is waiting for.
+    ///
+    /// # Errors
+    ///
+    /// At once, if waiting cannot help or the line is full. See [`WaitError`].
+    pub fn wait_blocking(self) -> Result<Decision, WaitError> {
+        self.block(Patience::Endless)
+    }
+
+    /// Like [`wait_blocking`](Self::wait_blocking), for at most `timeout` on the limiter's clock.
+    ///
+    /// # Errors
+    ///
+    /// Also if the timeout passes first, which costs nothing.
+    pub fn wait_blocking_timeout(self, timeout: Duration) -> Result<Decision, WaitError> {
+        self.block(Patience::Timeout(timeout))
+    }
+
+    fn block(self, patience: Patience) -> Result<Decision, WaitError> {
+        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        let mut waiter = Waiter::new(self, patience);
+        loop {
+            match waiter.step(&waker) {
+                Break(result) => return result,
+                Continue(Some(sleep)) => thread::park_timeout(sleep),
+                Continue(None) => thread::park(),
+            }
+        }
+    }
+}
+
+impl Bucket {
+    /// Blocks the thread until `cost` tokens are there, and takes them. See
+    /// [`Claim::wait_blocking`].
+    ///
+    /// # Errors
+    ///
+    /// At once, if waiting cannot help or the line is full.
+    ///
+    /// ```
+    /// use dripgate::{Bucket, Quota};
+    ///
+    /// let bucket = Bucket::new(Quota::per_second(1_000).with_burst(1));
+    /// for _ in 0..3 {
+    ///     assert!(bucket.wait_blocking(1)?.is_allowed());
+    /// }
+    /// assert!(bucket.wait_blocking(2).is_err());
+    /// # Ok::<(), dripgate::WaitError>(())
+    /// ```
+    pub fn wait_blocking(&self, cost: u64) -> Result<Decision, WaitError> {
+        self.claim(cost).wait_blocking()
+    }
+
+    /// Like [`wait_blocking`](Self::wait_blocking), for at most `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// Also if the timeout passes first, which costs nothing.
+    pub fn wait_blocking_timeout(
+        &self,
+        cost: u64,
+        timeout: Duration,
+    ) -> Result<Decision, WaitError> {
+        self.claim(cost).wait_blocking_timeout(timeout)
+    }
+}
+
+impl<K: Hash + Eq + Clone + Send + Sync + 'static> Limiter<K> {
+    /// Blocks the thread until the key has `cost` tokens, and takes them. See
+    /// [`Claim::wait_blocking`].
+    ///
+    /// # Errors
+    ///
+    /// At once, if waiting cannot help or the line is full.
+    pub fn wait_blocking<Q>(&self, key: &Q, cost: u64) -> Result<Decision, WaitError>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.claim(key, cost).wait_blocking()
+    }
+
+    /// Like [`wait_blocking`](Self::wait_blocking), for at most `timeout`.
+    ///
+    /// # Errors
+    ///
+    /// Also if the timeout passes first, which costs nothing.
+    pub fn wait_blocking_timeout<Q>(
+        &self,
+        key: &Q,
+        cost: u64,
+        timeout: Duration,
+    ) -> Result<Decision, WaitError>
+    where
+        K: Borrow<Q>,
+        Q: Hash + Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        self.claim(key, cost).wait_blocking_timeout(timeout)
+    }
+}

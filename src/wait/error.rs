@@ -1,0 +1,59 @@
+//! Why a wait ended without its tokens.
+
+use std::fmt;
+
+use crate::Decision;
+
+/// A wait that ended without its tokens. It took none.
+///
+/// Unless it [timed out](Self::is_timeout) or [found the line full](Self::is_queue_full), waiting
+/// could not help: the cost is above the burst, the rate is zero, or a new key found no room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WaitError {
+    kind: Kind,
+    decision: Decision,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Refused,
+    Timeout,
+    QueueFull,
+}
+
+impl WaitError {
+    pub(super) fn new(kind: Kind, decision: Decision) -> Self {
+        Self { kind, decision }
+    }
+
+    /// Whether the timeout passed first.
+    pub fn is_timeout(&self) -> bool {
+        self.kind == Kind::Timeout
+    }
+
+    /// Whether the key already had the most waiters that it can.
+    pub fn is_queue_full(&self) -> bool {
+        self.kind == Kind::QueueFull
+    }
+
+    /// The refusal that ended the wait. For a wait that never got to the front, its retry time
+    /// allows for the others in line.
+    pub fn decision(&self) -> Decision {
+        self.decision
+    }
+}
+
+impl fmt::Display for WaitError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.kind, self.decision.refusal()) {
+            (Kind::Timeout, _) => f.write_str("timed out waiting for tokens"),
+            (Kind::QueueFull, _) => f.write_str("too many waits are in line for this key"),
+            (Kind::Refused, Some(crate::Refusal::Exhausted) | None) => {
+                f.write_str("cannot wait: too few tokens are left and the rate is zero")
+            }
+            (Kind::Refused, Some(refusal)) => write!(f, "cannot wait: {refusal}"),
+        }
+    }
+}
+
+impl std::error::Error for WaitError {}
