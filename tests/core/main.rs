@@ -1,0 +1,24 @@
+//! The limiters, through the public API. Runs with no features, and with `tokio` for async waits.
+
+mod any;
+mod model;
+mod script;
+mod support;
+
+mod api;
+mod arithmetic;
+mod batch;
+mod blocking;
+mod capacity;
+mod combined;
+mod eviction;
+#[cfg(target_os = "linux")]
+mod fork;
+mod panics;
+mod placement;
+mod properties;
+mod quota_changes;
+mod settling;
+mod threads;
+#[cfg(feature = "tokio")]
+mod waits;
