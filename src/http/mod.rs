@@ -1,1 +1,55 @@
-//! Limiting HTTP requests.
+//! Rate limiting for HTTP, over the types of the `http` crate.
+//!
+//! A [`Gate`] takes a request's head and its peer address, and gives a [`Verdict`]: pass it on and
+//! add these [`Fields`] to the response, or send this reply. Call it from any server or proxy, such
+//! as Pingora. For axum, hyper and tonic, the `tower` feature wraps it in a layer.
+//!
+//! ```
+//! use dripgate::http::{Gate, Verdict, per_client};
+//! use dripgate::{Limiter, Quota};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() {
+//! let gate = Gate::builder(Limiter::new(Quota::per_minute(1)), per_client).build();
+//! let (request, ()) = http::Request::new(()).into_parts();
+//! let peer = Some([192, 0, 2, 1].into());
+//!
+//! assert!(matches!(gate.check(&request, peer).await, Verdict::Pass { .. }));
+//! let Verdict::Reply(reply) = gate.check(&request, peer).await else { panic!() };
+//! assert_eq!(reply.status(), 429);
+//! assert_eq!(reply.headers()["retry-after"], "60");
+//! # }
+//! ```
+
+mod builder;
+mod charge;
+mod client;
+#[cfg(feature = "metrics")]
+mod counters;
+#[cfg(feature = "tokio")]
+mod delay;
+mod digits;
+mod fault;
+mod fields;
+mod forwarded;
+mod gate;
+mod head;
+mod key;
+mod limit;
+mod reply;
+mod report;
+mod rules;
+
+pub use self::builder::GateBuilder;
+pub use self::charge::{Charge, per_client};
+pub use self::client::{ClientIp, MissingPeer, RangeError};
+#[cfg(feature = "tokio")]
+pub use self::delay::Delay;
+pub use self::fields::Fields;
+pub use self::gate::{Gate, Verdict};
+#[cfg(feature = "tower")]
+pub(crate) use self::gate::{Later, Start};
+pub use self::head::{PeerAddr, RequestHead};
+pub use self::key::Key;
+pub use self::limit::Limit;
+pub use self::report::Refused;

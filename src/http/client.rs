@@ -1,0 +1,200 @@
+//! Which address a request counts against.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use http::header::FORWARDED;
+use http::{HeaderMap, HeaderName};
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
+
+use super::forwarded::hops;
+
+/// How to find a client's address. By default it is the socket's peer, and no header is believed.
+///
+/// Behind proxies, name the one header that they write and the ranges that they connect from. If
+/// the peer is trusted, the header is read over all its lines from the right, and the first address
+/// that is not trusted is the client. An invalid entry ends the search at the last trusted address,
+/// since whatever stands before it may be forged.
+///
+/// Ports, brackets and zones are dropped. An IPv4 address in IPv6 form (`::ffff:0:0/96`, or NAT64's
+/// `64:ff9b::/96`) counts as IPv4. Other IPv6 addresses are grouped by /64.
+///
+/// ```
+/// use dripgate::http::ClientIp;
+///
+/// let clients = ClientIp::x_forwarded_for().trust("10.0.0.0/8")?;
+/// let mut headers = http::HeaderMap::new();
+/// headers.insert("x-forwarded-for", "192.0.2.66, 203.0.113.9, 10.0.0.2".parse()?);
+///
+/// let behind_proxy = clients.resolve(&headers, Some("10.0.0.1".parse()?))?;
+/// assert_eq!(behind_proxy.to_string(), "203.0.113.9");
+/// let direct = clients.resolve(&headers, Some("2001:db8::7".parse()?))?;
+/// assert_eq!(direct.to_string(), "2001:db8::");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ClientIp {
+    header: Option<HeaderName>,
+    trusted: Vec<IpNet>,
+    trust_peer: bool,
+    ipv6_mask: u128,
+}
+
+impl Default for ClientIp {
+    fn default() -> Self {
+        Self { header: None, trusted: Vec::new(), trust_peer: false, ipv6_mask: u128::MAX << 64 }
+    }
+}
+
+impl ClientIp {
+    /// Reads `X-Forwarded-For` from the proxies that you go on to [`trust`](Self::trust).
+    pub fn x_forwarded_for() -> Self {
+        Self::header(HeaderName::from_static("x-forwarded-for"))
+    }
+
+    /// Reads `name` from the proxies that you go on to [`trust`](Self::trust).
+    ///
+    /// `Forwarded` is read by the `for` parameters of RFC 7239. Any other header, such as
+    /// `X-Real-IP` or `CF-Connecting-IP`, holds one address or a list of them.
+    pub fn header(name: HeaderName) -> Self {
+        Self { header: Some(name), ..Self::default() }
+    }
+
+    /// Trusts the proxies in `ranges`: addresses or CIDR ranges, with commas or white space between
+    /// them. Calls add up. If no header was named, `X-Forwarded-For` is read.
+    ///
+    /// # Errors
+    ///
+    /// If one of them is neither an address nor a range.
+    pub fn trust(mut self, ranges: &str) -> Result<Self, RangeError> {
+        let is_gap = |c: char| c == ',' || c == '\u{feff}' || c.is_whitespace();
+        for text in ranges.split(is_gap).filter(|text| !text.is_empty()) {
+            let range = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
+            let range = range.map_err(|_| RangeError(text.chars().take(64).collect()))?;
+            self.trusted.push(unmapped(range));
+        }
+        Ok(self.with_some_header())
+    }
+
+    /// Trusts the direct peer whatever it is, also one with no address, such as a Unix socket. Use
+    /// it only if nothing but your proxy can reach the server. If no header was named,
+    /// `X-Forwarded-For` is read.
+    pub fn trust_peer(self) -> Self {
+        Self { trust_peer: true, ..self }.with_some_header()
+    }
+
+    /// Groups IPv6 clients by their first `bits` bits. The default is 64; 128 or more groups none.
+    pub fn ipv6_prefix(self, bits: u8) -> Self {
+        Self { ipv6_mask: !u128::MAX.checked_shr(bits.into()).unwrap_or(0), ..self }
+    }
+
+    /// The client of a request that came from `peer` with `headers`. For IPv6 it is the first
+    /// address of its group. This allocates nothing, and its time is linear in the header's length.
+    ///
+    /// # Errors
+    ///
+    /// If there is no peer address, and no trusted header gives the client either.
+    #[inline]
+    pub fn resolve(
+        &self,
+        headers: &HeaderMap,
+        peer: Option<IpAddr>,
+    ) -> Result<IpAddr, MissingPeer> {
+        let mut client = peer.map(|peer| peer.to_canonical());
+        if let Some(name) = &self.header {
+            client = self.behind_proxies(name, headers, client);
+        }
+        match client {
+            Some(IpAddr::V6(address)) => Ok(self.group(address)),
+            Some(address) => Ok(address),
+            None => Err(MissingPeer { header_was_read: self.trust_peer }),
+        }
+    }
+
+    fn behind_proxies(
+        &self,
+        name: &HeaderName,
+        headers: &HeaderMap,
+        peer: Option<IpAddr>,
+    ) -> Option<IpAddr> {
+        if !self.trust_peer && !self.trusts(peer?) {
+            return peer;
+        }
+        let lines = headers.get_all(name).into_iter().rev();
+        let mut client = peer;
+        for hop in lines.flat_map(|line| hops(line.as_bytes(), name == FORWARDED)) {
+            let Some(hop) = hop else { break };
+            client = Some(hop);
+            if !self.trusts(hop) {
+                break;
+            }
+        }
+        client
+    }
+
+    fn trusts(&self, address: IpAddr) -> bool {
+        self.trusted.iter().any(|range| range.contains(&address))
+    }
+
+    fn group(&self, address: Ipv6Addr) -> IpAddr {
+        const NAT64: u128 = 0x0064_ff9b << 64;
+        let bits = address.to_bits();
+        // Grouped as IPv6, every IPv4 client behind a translator would share one bucket.
+        if bits >> 32 == NAT64 {
+            Ipv4Addr::from_bits(bits as u32).into()
+        } else {
+            Ipv6Addr::from_bits(bits & self.ipv6_mask).into()
+        }
+    }
+
+    fn with_some_header(self) -> Self {
+        Self { header: self.header.or(Self::x_forwarded_for().header), ..self }
+    }
+}
+
+/// Addresses are compared in their IPv4 form, so a range of mapped ones must be too.
+fn unmapped(range: IpNet) -> IpNet {
+    let as_ipv4 = |range: Ipv6Net| {
+        Ipv4Net::new(range.addr().to_ipv4_mapped()?, range.prefix_len().checked_sub(96)?).ok()
+    };
+    match range {
+        IpNet::V6(ipv6) => as_ipv4(ipv6).map_or(range, IpNet::V4),
+        IpNet::V4(_) => range,
+    }
+}
+
+/// A request whose client cannot be told, because the server gave no peer address. The message says
+/// how to fix that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MissingPeer {
+    header_was_read: bool,
+}
+
+impl fmt::Display for MissingPeer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.header_was_read {
+            "the request has no peer address, and its trusted proxy sent no valid client address: \
+             make the proxy set the header that ClientIp names"
+        } else {
+            "the request has no peer address: with axum, serve \
+             app.into_make_service_with_connect_info::<SocketAddr>(); elsewhere, and in tests, put \
+             a dripgate::http::PeerAddr in the request's extensions; behind a Unix socket, use \
+             ClientIp::trust_peer"
+        })
+    }
+}
+
+impl std::error::Error for MissingPeer {}
+
+/// Text that is neither an IP address nor a CIDR range.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RangeError(String);
+
+impl fmt::Display for RangeError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} is not an address or a range such as 10.0.0.0/8 or 2001:db8::/32", self.0)
+    }
+}
+
+impl std::error::Error for RangeError {}

@@ -1,0 +1,37 @@
+//! Numbers as header values. An allocation costs more than the decision, so small ones take none.
+
+use http::HeaderValue;
+
+const COUNT: usize = 10_000;
+
+/// `000000010002…9999`.
+static TABLE: &str = match str::from_utf8(&table()) {
+    Ok(table) => table,
+    Err(_) => panic!("digits are ASCII"),
+};
+
+const fn table() -> [u8; 4 * COUNT] {
+    let (mut table, mut at) = ([0; 4 * COUNT], 0);
+    while at < table.len() {
+        table[at] = b'0' + (at / 4 / [1000, 100, 10, 1][at % 4] % 10) as u8;
+        at += 1;
+    }
+    table
+}
+
+#[inline(always)]
+pub(super) fn number(value: u64) -> HeaderValue {
+    if value >= COUNT as u64 {
+        return value.into();
+    }
+    let width = 1 + usize::from(value > 9) + usize::from(value > 99) + usize::from(value > 999);
+    let end = 4 * (value as usize + 1);
+    HeaderValue::from_static(&TABLE[end - width..end])
+}
+
+#[test]
+fn every_number_is_written_in_decimal() {
+    for value in (0..10_100).chain([u64::MAX]) {
+        assert_eq!(number(value), value.to_string());
+    }
+}

@@ -1,0 +1,221 @@
+//! The response headers that describe a decision.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use http::header::{Entry, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, response};
+
+use super::digits::number;
+use super::reply::is_refusal;
+use crate::Decision;
+
+static LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+static REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+static RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+static POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+static STATE: HeaderName = HeaderName::from_static("ratelimit");
+
+/// The largest integer of a structured field. Every figure stops here, so that all agree.
+const MAX: u64 = 999_999_999_999_999;
+
+/// The response headers that describe a decision. The default is none.
+///
+/// | header | value |
+/// | --- | --- |
+/// | `X-RateLimit-Limit` | the burst |
+/// | `X-RateLimit-Remaining` | the whole tokens left |
+/// | `X-RateLimit-Reset` | seconds to the retry on a refusal, and otherwise to the next token |
+/// | `Retry-After` | on a refusal, the same as Reset |
+///
+/// Seconds are rounded up, and a retry is never in 0. A time that will never come is left out.
+///
+/// ```
+/// use dripgate::http::Fields;
+/// use dripgate::{Bucket, ManualClock, Quota};
+///
+/// let bucket = Bucket::with_clock(Quota::per_minute(6).with_burst(1), ManualClock::new());
+/// let mut response = http::Response::new(());
+/// Fields::with_draft10(&bucket.check(), "default").write(&mut response);
+///
+/// assert_eq!(response.headers()["x-ratelimit-reset"], "10");
+/// assert_eq!(response.headers()["ratelimit-policy"], r#""default";q=1;w=10"#);
+/// assert_eq!(response.headers()["ratelimit"], r#""default";r=0;t=10"#);
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Fields(Option<Figures>);
+
+#[derive(Clone, Debug)]
+struct Figures {
+    limit: u64,
+    remaining: u64,
+    reset: Option<u64>,
+    is_refusal: bool,
+    /// `RateLimit-Policy` and `RateLimit`.
+    draft10: Option<Box<[HeaderValue; 2]>>,
+}
+
+impl Fields {
+    /// The `X-RateLimit` headers, and `Retry-After` on a refusal.
+    #[inline]
+    pub fn new(decision: &Decision) -> Self {
+        Self(Some(Figures::new(decision)))
+    }
+
+    /// Also `RateLimit` and `RateLimit-Policy`, as in revision -10 of the IETF draft: `r` is
+    /// Remaining, `t` is Reset, `q` is the burst and `w` the seconds that it takes to refill.
+    ///
+    /// Bytes of `policy` that are not printable ASCII are percent-encoded.
+    pub fn with_draft10(decision: &Decision, policy: &str) -> Self {
+        let figures = Figures::new(decision);
+        let scale = decision.outcome().scale;
+        let window = scale.duration(scale.capacity()).map(|refill| seconds(refill).max(1));
+        let draft10 = [
+            item(policy, [('q', Some(figures.limit)), ('w', window)]),
+            item(policy, [('r', Some(figures.remaining)), ('t', figures.reset)]),
+        ];
+        Self(Some(Figures { draft10: Some(Box::new(draft10)), ..figures }))
+    }
+
+    /// Adds the headers to `response`, unless it already describes a limit that binds before this
+    /// one: a refusal, or fewer tokens left. That may come from an inner layer or an upstream.
+    #[inline]
+    pub fn write<B>(&self, response: &mut Response<B>) {
+        if let Some(figures) = &self.0 {
+            figures.write(response.status(), response.headers_mut());
+        }
+    }
+
+    /// What [`write`](Self::write) would do, for a response whose headers cannot be borrowed
+    /// mutably, such as Pingora's: headers to set, and with `None`, to remove.
+    pub fn edits(
+        &self,
+        response: &response::Parts,
+    ) -> impl Iterator<Item = (HeaderName, Option<HeaderValue>)> + use<> {
+        let edits = self.0.as_ref().map(|it| it.edits(response.status, &response.headers));
+        edits.into_iter().flatten().flatten()
+    }
+}
+
+impl Figures {
+    #[inline]
+    fn new(decision: &Decision) -> Self {
+        let is_refusal = !decision.is_allowed();
+        Self {
+            limit: decision.limit().min(MAX),
+            remaining: decision.remaining().min(MAX),
+            reset: if is_refusal { retry_seconds(decision) } else { next_token(decision) },
+            is_refusal,
+            draft10: None,
+        }
+    }
+
+    /// The usual case, with no other limit's headers to weigh, hashes each name once. A map that
+    /// is full (24,576 names) goes without.
+    fn write(&self, status: StatusCode, headers: &mut HeaderMap) {
+        match headers.try_entry(&REMAINING) {
+            Ok(Entry::Vacant(entry)) => _ = entry.try_insert(number(self.remaining)),
+            Ok(Entry::Occupied(_)) => return self.overwrite(status, headers),
+            Err(_) => return,
+        }
+        _ = headers.try_insert(&LIMIT, number(self.limit));
+        if let Some(reset) = self.reset {
+            _ = headers.try_insert(&RESET, number(reset));
+            if self.is_refusal {
+                _ = headers.try_insert(&RETRY_AFTER, number(reset));
+            }
+        }
+        if let Some([policy, state]) = self.draft10.as_deref() {
+            _ = headers.try_insert(&POLICY, policy.clone());
+            _ = headers.try_insert(&STATE, state.clone());
+        }
+    }
+
+    #[cold]
+    fn overwrite(&self, status: StatusCode, headers: &mut HeaderMap) {
+        for (name, value) in self.edits(status, headers).into_iter().flatten() {
+            match value {
+                Some(value) => _ = headers.try_insert(name, value),
+                None => _ = headers.remove(name),
+            }
+        }
+    }
+
+    fn edits(
+        &self,
+        status: StatusCode,
+        headers: &HeaderMap,
+    ) -> [Option<(HeaderName, Option<HeaderValue>)>; 6] {
+        let replaces = headers.contains_key(&REMAINING);
+        if replaces && !self.binds_before(status, headers) {
+            return Default::default();
+        }
+        // What the other limit said and this one does not would disagree with the rest.
+        let edit = |name: &HeaderName, value: Option<HeaderValue>| {
+            (value.is_some() || replaces && headers.contains_key(name))
+                .then(|| (name.clone(), value))
+        };
+        let draft10 = |index: usize| self.draft10.as_ref().map(|values| values[index].clone());
+        [
+            edit(&REMAINING, Some(number(self.remaining))),
+            edit(&LIMIT, Some(number(self.limit))),
+            edit(&RESET, self.reset.map(number)),
+            edit(&RETRY_AFTER, self.reset.map(number)).filter(|_| self.is_refusal),
+            edit(&POLICY, draft10(0)),
+            edit(&STATE, draft10(1)),
+        ]
+    }
+
+    /// Whether this limit binds before the one that `headers` describe.
+    fn binds_before(&self, status: StatusCode, headers: &HeaderMap) -> bool {
+        let figure = |name| headers.get(name)?.to_str().ok()?.trim().parse::<u64>().ok();
+        let later = |reset: Option<u64>| std::cmp::Reverse(reset.unwrap_or(u64::MAX));
+        let is_tighter = figure(&REMAINING).is_none_or(|remaining| {
+            (self.remaining, later(self.reset)) < (remaining, later(figure(&RESET)))
+        });
+        self.is_refusal || is_tighter && !is_refusal(status, headers)
+    }
+}
+
+/// `Retry-After`, or `None` if waiting cannot help.
+#[inline]
+pub(super) fn retry_seconds(decision: &Decision) -> Option<u64> {
+    decision.retry_after().map(|wait| seconds(wait).max(1))
+}
+
+/// The seconds until an admission's bucket holds one more whole token, or 0 if it is full.
+#[inline]
+fn next_token(decision: &Decision) -> Option<u64> {
+    let outcome = decision.outcome();
+    let (scale, debt) = (outcome.scale, outcome.step.debt);
+    // At a token a second or more, the answer needs no division.
+    if debt == 0 || scale.rate.period <= scale.rate.tokens.saturating_mul(1_000_000_000) {
+        return Some(debt.min(1));
+    }
+    scale.duration((debt - 1) % scale.unit + 1).map(seconds)
+}
+
+#[inline]
+fn seconds(time: Duration) -> u64 {
+    time.as_secs().saturating_add(u64::from(time.subsec_nanos() > 0)).min(MAX)
+}
+
+/// A structured-field string with integer parameters (RFC 9651).
+fn item(name: &str, parameters: [(char, Option<u64>); 2]) -> HeaderValue {
+    let mut text = String::with_capacity(name.len() + 40);
+    text.push('"');
+    for byte in name.bytes() {
+        match byte {
+            b'"' | b'\\' => text.extend(['\\', byte.into()]),
+            b' '..=b'~' => text.push(byte.into()),
+            _ => _ = write!(text, "%{byte:02X}"),
+        }
+    }
+    text.push('"');
+    for (key, value) in parameters {
+        if let Some(value) = value {
+            _ = write!(text, ";{key}={value}");
+        }
+    }
+    HeaderValue::try_from(text).expect("the text is printable ASCII")
+}

@@ -1,0 +1,97 @@
+//! The responses that stand in for a request's own.
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+
+use super::digits::number;
+use super::fault::Fault;
+use crate::{Decision, Refusal};
+
+static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+static GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+static GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+
+const RESOURCE_EXHAUSTED: &str = "8";
+const INTERNAL: &str = "13";
+const UNAVAILABLE: &str = "14";
+
+/// How the client expects to be told of a failure.
+#[derive(Clone, Copy)]
+pub(super) enum Protocol {
+    Http,
+    /// gRPC or gRPC-Web, with the content type to answer in.
+    Grpc(&'static str),
+}
+
+impl Protocol {
+    pub(super) fn of(request: &HeaderMap) -> Self {
+        let Some(content_type) = request.get(&CONTENT_TYPE) else { return Self::Http };
+        let base = content_type.as_bytes().split(|byte| b"+;".contains(byte)).next();
+        ["application/grpc", "application/grpc-web", "application/grpc-web-text"]
+            .into_iter()
+            .find(|grpc| {
+                base.is_some_and(|it| it.trim_ascii().eq_ignore_ascii_case(grpc.as_bytes()))
+            })
+            .map_or(Self::Http, Self::Grpc)
+    }
+
+    /// The reply to a refusal, without its rate-limit fields.
+    #[inline]
+    pub(super) fn refusal(self, decision: &Decision) -> Response<Bytes> {
+        let busy = |message| (StatusCode::SERVICE_UNAVAILABLE, UNAVAILABLE, message);
+        let (status, code, message) = match decision.refusal() {
+            Some(Refusal::AtCapacity) => busy("rate limiter at capacity"),
+            Some(Refusal::Unavailable) => busy("rate limiter unavailable"),
+            _ => (StatusCode::TOO_MANY_REQUESTS, RESOURCE_EXHAUSTED, "rate limit exceeded"),
+        };
+        let Self::Grpc(content_type) = self else { return text(status, message.into()) };
+        let mut reply = trailers_only(content_type, code, message);
+        reply.headers_mut().insert(&GRPC_PUSHBACK, pushback(decision));
+        reply
+    }
+
+    /// The reply to a request that could not be judged.
+    pub(super) fn failure(self, fault: &Fault) -> Response<Bytes> {
+        let message = fault.for_client();
+        match self {
+            Self::Http => text(StatusCode::INTERNAL_SERVER_ERROR, message.into()),
+            Self::Grpc(content_type) => trailers_only(content_type, INTERNAL, &message),
+        }
+    }
+}
+
+/// Whether a response turns its request away for load.
+pub(super) fn is_refusal(status: StatusCode, headers: &HeaderMap) -> bool {
+    matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+        || headers.get(&GRPC_STATUS).is_some_and(|it| it == RESOURCE_EXHAUSTED || it == UNAVAILABLE)
+}
+
+#[inline]
+fn text(status: StatusCode, body: Bytes) -> Response<Bytes> {
+    let mut reply = Response::new(body);
+    *reply.status_mut() = status;
+    let plain = const { HeaderValue::from_static("text/plain; charset=utf-8") };
+    reply.headers_mut().insert(&CONTENT_TYPE, plain);
+    reply
+}
+
+/// gRPC reports a failure as a 200 with no body. `message` is ours, and needs no percent-encoding.
+fn trailers_only(content_type: &'static str, code: &'static str, message: &str) -> Response<Bytes> {
+    let mut reply = Response::new(Bytes::new());
+    let headers = reply.headers_mut();
+    headers.insert(&CONTENT_TYPE, HeaderValue::from_static(content_type));
+    headers.insert(&GRPC_STATUS, HeaderValue::from_static(code));
+    headers
+        .extend(HeaderValue::from_str(message).map(|message| (GRPC_MESSAGE.clone(), message)).ok());
+    reply
+}
+
+/// Clients read a signed 32-bit number of milliseconds, and a negative one as "do not retry".
+fn pushback(decision: &Decision) -> HeaderValue {
+    let millis = decision.retry_after().map(|wait| wait.as_nanos().div_ceil(1_000_000).max(1));
+    match millis.filter(|&millis| millis <= i32::MAX as u128) {
+        Some(millis) => number(millis as u64),
+        None => HeaderValue::from_static("-1"),
+    }
+}

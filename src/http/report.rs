@@ -1,0 +1,105 @@
+//! Telling operators what a gate does: the refusal hook, counters and the log.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::OnceLock;
+
+use super::fault::Fault;
+use super::key::AnyKey;
+use crate::{Bucket, Decision, Quota};
+
+/// A refusal, as the [hook](super::GateBuilder::on_refusal) is told of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Refused<'a> {
+    decision: &'a Decision,
+    key: &'a dyn AnyKey,
+    limit: &'a str,
+    shadow: bool,
+}
+
+impl<'a> Refused<'a> {
+    /// The decision of the limit that refused.
+    pub fn decision(&self) -> Decision {
+        *self.decision
+    }
+
+    /// The request's key under that limit, for a log. Mind that an API key is a secret.
+    pub fn key(&self) -> &'a dyn fmt::Debug {
+        self.key
+    }
+
+    /// The key itself, if it is a `K`.
+    pub fn key_as<K: Any>(&self) -> Option<&'a K> {
+        (self.key as &dyn Any).downcast_ref()
+    }
+
+    /// The [name](super::GateBuilder::name) of that limit.
+    pub fn limit(&self) -> &'a str {
+        self.limit
+    }
+
+    /// Whether the gate is in shadow mode, and so let the request through.
+    pub fn is_shadow(&self) -> bool {
+        self.shadow
+    }
+}
+
+/// In the order of the counters' labels.
+#[derive(Clone, Copy)]
+pub(super) enum Outcome {
+    Allowed,
+    Refused,
+    WouldRefuse,
+    Error,
+}
+
+pub(super) type Hook = Box<dyn Fn(&Refused<'_>) + Send + Sync>;
+
+#[derive(Default)]
+pub(super) struct Reporter {
+    /// One for each limit.
+    pub(super) names: Vec<String>,
+    pub(super) hook: Option<Hook>,
+    /// Registered at the first request, since a recorder is often installed after the routes are
+    /// built.
+    #[cfg(feature = "metrics")]
+    counters: OnceLock<Vec<super::counters::Counters>>,
+    log_budget: OnceLock<Bucket>,
+}
+
+impl Reporter {
+    #[inline]
+    pub(super) fn allowed(&self, decision: &Decision) {
+        self.count(decision.index(), Outcome::Allowed, decision.is_fallback());
+    }
+
+    #[inline]
+    pub(super) fn refused(&self, decision: &Decision, key: Option<&dyn AnyKey>, shadow: bool) {
+        let outcome = if shadow { Outcome::WouldRefuse } else { Outcome::Refused };
+        self.count(decision.index(), outcome, decision.is_fallback());
+        if let Some((hook, key)) = self.hook.as_ref().zip(key) {
+            hook(&Refused { decision, key, limit: &self.names[decision.index()], shadow });
+        }
+    }
+
+    /// A fault tends to strike every request, so the log gets one line in ten seconds.
+    pub(super) fn failed(&self, fault: &Fault) {
+        self.count(fault.index, Outcome::Error, false);
+        let budget =
+            self.log_budget.get_or_init(|| Bucket::new(Quota::per_minute(6).with_burst(1)));
+        if budget.check().is_allowed() {
+            log::error!("rate limit {:?} cannot judge a request: {fault}", self.names[fault.index]);
+        }
+    }
+
+    #[inline]
+    #[cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+    fn count(&self, index: usize, outcome: Outcome, fallback: bool) {
+        #[cfg(feature = "metrics")]
+        {
+            let names = self.names.iter();
+            let register = || names.map(|name| super::counters::Counters::register(name)).collect();
+            self.counters.get_or_init(register)[index].count(outcome, fallback);
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! A gate's limits with their key functions, and the order in which a request meets them.
+//!
+//! The limits form a tree of pairs, so that a check over all of them is dispatched statically and
+//! keeps its keys on the stack. A request first waits in the lines of the limits that delay, then
+//! takes from the other local ones together, and asks a shared one last. A refusal at any stage
+//! gives back what the earlier ones took.
+
+use std::marker::PhantomData;
+
+use super::fault::{Cause, Fault};
+use super::key::AnyKey;
+use super::limit::claim;
+use super::{Charge, Key, Limit, MissingPeer, RequestHead};
+use crate::{Claim, Claims, Decision};
+
+/// A limit and its key function.
+#[derive(Debug)]
+pub struct Rule<K, L, F> {
+    limit: L,
+    key: F,
+    key_type: PhantomData<K>,
+}
+
+/// Which local limits to claim from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Among {
+    All,
+    Undelayed,
+}
+
+/// One [`Rule`], or a pair of these.
+pub trait Rules: Send + Sync + 'static {
+    const COUNT: usize;
+    const DELAYS: bool;
+    /// How many of the limits must be taken last: a `FixedLimiter` or a shared one.
+    const LAST: usize;
+
+    /// What each key function said.
+    type Charges: Send + Sync + 'static;
+    /// What is needed to give each limit's tokens back.
+    type Taken: Default + Send;
+    type Claims<'a>: Claims<Taken = Self::Taken>;
+
+    fn charges(&self, request: &RequestHead<'_>) -> Result<Self::Charges, Fault>;
+
+    /// The key of limit `index`, unless the request is exempt from it.
+    fn key(charges: &Self::Charges, index: usize) -> Option<&dyn AnyKey>;
+
+    fn claims<'a>(&'a self, charges: &'a Self::Charges, among: Among) -> Self::Claims<'a>;
+
+    fn must_suspend(&self, charges: &Self::Charges) -> bool;
+
+    /// Waits in each line in turn, and stops at a refusal. Admissions are noted in `taken`.
+    fn wait(
+        &self,
+        charges: &Self::Charges,
+        shadow: bool,
+        taken: &mut Self::Taken,
+    ) -> impl Future<Output = Decision> + Send;
+
+    fn share(
+        &self,
+        charges: &Self::Charges,
+    ) -> impl Future<Output = Result<Decision, Fault>> + Send;
+}
+
+impl<K, L, F> Rule<K, L, F> {
+    pub(super) fn new(limit: L, key: F) -> Self {
+        Self { limit, key, key_type: PhantomData }
+    }
+}
+
+impl<K, L, F> Rules for Rule<K, L, F>
+where
+    K: Key,
+    L: Limit<K>,
+    F: Fn(&RequestHead<'_>) -> Result<Charge<K>, MissingPeer> + Send + Sync + 'static,
+{
+    const COUNT: usize = 1;
+    const DELAYS: bool = L::DELAYS;
+    const LAST: usize = L::SHARED as usize + <Claim<'static, L::Local, K>>::FIXED;
+
+    type Charges = Charge<K>;
+    type Taken = Option<Decision>;
+    type Claims<'a> = Option<Claim<'a, L::Local, K>>;
+
+    #[inline(always)]
+    fn charges(&self, request: &RequestHead<'_>) -> Result<Self::Charges, Fault> {
+        let charge = (self.key)(request).map_err(Cause::MissingPeer)?;
+        if !L::TAKES_QUOTA && charge.key.is_some() && charge.quota.is_some() {
+            return Err(Cause::QuotaIsFixed.into());
+        }
+        Ok(charge)
+    }
+
+    #[inline(always)]
+    fn key(charge: &Self::Charges, _: usize) -> Option<&dyn AnyKey> {
+        charge.key.as_ref().map(|key| key as _)
+    }
+
+    #[inline(always)]
+    fn claims<'a>(&'a self, charge: &'a Self::Charges, among: Among) -> Self::Claims<'a> {
+        if L::DELAYS && among == Among::Undelayed { None } else { claim(&self.limit, charge) }
+    }
+
+    #[inline(always)]
+    fn must_suspend(&self, charge: &Self::Charges) -> bool {
+        self.limit.must_suspend(charge)
+    }
+
+    async fn wait(
+        &self,
+        charge: &Self::Charges,
+        shadow: bool,
+        taken: &mut Self::Taken,
+    ) -> Decision {
+        let decision = self.limit.wait(charge, shadow).await;
+        *taken = decision.filter(Decision::is_allowed);
+        decision.unwrap_or(Decision::UNLIMITED)
+    }
+
+    async fn share(&self, charge: &Self::Charges) -> Result<Decision, Fault> {
+        Ok(self.limit.share(charge).await?.unwrap_or(Decision::UNLIMITED))
+    }
+}
+
+impl<A: Rules, B: Rules> Rules for (A, B) {
+    const COUNT: usize = A::COUNT + B::COUNT;
+    const DELAYS: bool = A::DELAYS || B::DELAYS;
+    const LAST: usize = A::LAST + B::LAST;
+
+    type Charges = (A::Charges, B::Charges);
+    type Taken = (A::Taken, B::Taken);
+    type Claims<'a> = (A::Claims<'a>, B::Claims<'a>);
+
+    #[inline(always)]
+    fn charges(&self, request: &RequestHead<'_>) -> Result<Self::Charges, Fault> {
+        Ok((self.0.charges(request)?, self.1.charges(request).map_err(|it| it.after(A::COUNT))?))
+    }
+
+    #[inline(always)]
+    fn key((a, b): &Self::Charges, index: usize) -> Option<&dyn AnyKey> {
+        if index < A::COUNT { A::key(a, index) } else { B::key(b, index - A::COUNT) }
+    }
+
+    #[inline(always)]
+    fn claims<'a>(&'a self, (a, b): &'a Self::Charges, among: Among) -> Self::Claims<'a> {
+        (self.0.claims(a, among), self.1.claims(b, among))
+    }
+
+    #[inline(always)]
+    fn must_suspend(&self, (a, b): &Self::Charges) -> bool {
+        self.0.must_suspend(a) || self.1.must_suspend(b)
+    }
+
+    async fn wait(
+        &self,
+        (a, b): &Self::Charges,
+        shadow: bool,
+        taken: &mut Self::Taken,
+    ) -> Decision {
+        let first = self.0.wait(a, shadow, &mut taken.0).await;
+        if !first.is_allowed() {
+            return first;
+        }
+        first.or_stricter(self.1.wait(b, shadow, &mut taken.1).await.after(A::COUNT))
+    }
+
+    async fn share(&self, (a, b): &Self::Charges) -> Result<Decision, Fault> {
+        let first = self.0.share(a).await?;
+        let second = self.1.share(b).await.map_err(|it| it.after(A::COUNT))?;
+        Ok(first.or_stricter(second.after(A::COUNT)))
+    }
+}
+
+/// The decision, if it can be made without suspending.
+#[inline(always)]
+pub(super) fn decide_now<R: Rules>(rules: &R, charges: &R::Charges) -> Option<Decision> {
+    if rules.must_suspend(charges) {
+        return None;
+    }
+    match rules.claims(charges, Among::All).take(false) {
+        Ok((admission, _)) => Some(admission),
+        Err(refusal) => (!R::DELAYS).then_some(refusal),
+    }
+}
+
+/// The decision, after any lines and any server.
+pub(super) async fn decide_later<R: Rules>(
+    rules: &R,
+    charges: &R::Charges,
+    shadow: bool,
+) -> Result<Decision, Fault> {
+    let probe = |among| rules.claims(charges, among).probe();
+    let mut waited = Loan { rules, charges, taken: R::Taken::default() };
+    let mut decision = Decision::UNLIMITED;
+    if R::DELAYS {
+        // No request stands in line only to be refused by another limit that is empty already.
+        decision = probe(Among::Undelayed);
+        if decision.is_allowed() {
+            decision = rules.wait(charges, shadow, &mut waited.taken).await;
+        }
+        if !decision.is_allowed() {
+            drop(waited);
+            return Ok(decision.or_stricter(probe(Among::All)));
+        }
+    }
+    let taken = match rules.claims(charges, Among::Undelayed).take(false) {
+        Ok((admission, taken)) => {
+            decision = decision.or_stricter(admission);
+            taken
+        }
+        Err(refusal) => return Ok(refusal),
+    };
+    let taken = Loan { rules, charges, taken };
+    decision = decision.or_stricter(rules.share(charges).await?);
+    if decision.is_allowed() {
+        waited.keep();
+        taken.keep();
+    }
+    Ok(decision)
+}
+
+/// Tokens that go back unless the request is admitted, so also if it fails or is dropped.
+struct Loan<'a, R: Rules> {
+    rules: &'a R,
+    charges: &'a R::Charges,
+    taken: R::Taken,
+}
+
+impl<R: Rules> Loan<'_, R> {
+    fn keep(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl<R: Rules> Drop for Loan<'_, R> {
+    fn drop(&mut self) {
+        self.rules.claims(self.charges, Among::All).give_back(std::mem::take(&mut self.taken));
+    }
+}

@@ -1,0 +1,124 @@
+//! The response future.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::ResponseBody;
+use crate::Decision;
+use crate::http::{Fields, Later, Verdict};
+
+pin_project! {
+    /// The future of a [`RateLimit`](super::RateLimit) service.
+    pub struct ResponseFuture<S: Service<Request<B>>, B> {
+        #[pin]
+        state: State<S::Future, S, B>,
+    }
+}
+
+pin_project! {
+    #[project = StateRef]
+    #[project_replace = OldState]
+    enum State<F, S, B> {
+        Serving { #[pin] future: F, fields: Fields },
+        Replying { reply: Response<Bytes> },
+        // Boxed, so that the usual states stay small.
+        Waiting { held: Box<Held<S, B>> },
+        Done,
+    }
+}
+
+/// A request whose verdict was not known at once.
+struct Held<S, B> {
+    later: Later,
+    verdict: Option<Verdict>,
+    inner: S,
+    request: Request<B>,
+}
+
+impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
+    /// `inner` is ready if the verdict is to pass.
+    #[inline(always)]
+    pub(super) fn now(verdict: Verdict, inner: &mut S, mut request: Request<B>) -> Self {
+        let state = match verdict {
+            Verdict::Pass { decision, fields } => {
+                if let Some(decision) = decision {
+                    attach(decision, request.extensions_mut());
+                }
+                State::Serving { future: inner.call(request), fields }
+            }
+            Verdict::Reply(reply) => State::Replying { reply },
+        };
+        Self { state }
+    }
+
+    pub(super) fn later(later: Later, inner: S, request: Request<B>) -> Self {
+        let held = Box::new(Held { later, verdict: None, inner, request });
+        Self { state: State::Waiting { held } }
+    }
+}
+
+/// Shows the handler the decision, or that of an outer layer if it binds first.
+#[inline]
+fn attach(decision: Decision, extensions: &mut http::Extensions) {
+    if let Some(outer) = extensions.insert(decision) {
+        extensions.insert(decision.or_stricter(outer));
+    }
+}
+
+impl<S: Service<Request<B>>, B> Held<S, B> {
+    /// Ready when the verdict is in and, if it is to pass, the inner service can take the request.
+    fn poll_turn(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        if self.verdict.is_none() {
+            self.verdict = Some(ready!(self.later.as_mut().poll(context)));
+        }
+        match self.verdict {
+            Some(Verdict::Pass { .. }) => self.inner.poll_ready(context),
+            _ => Poll::Ready(Ok(())),
+        }
+    }
+}
+
+impl<S, B, R> Future for ResponseFuture<S, B>
+where
+    S: Service<Request<B>, Response = Response<R>>,
+{
+    type Output = Result<Response<ResponseBody<R>>, S::Error>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        loop {
+            let mut state = self.as_mut().project().state;
+            match state.as_mut().project() {
+                StateRef::Serving { future, fields } => {
+                    let mut response = ready!(future.poll(context))?;
+                    fields.write(&mut response);
+                    return Poll::Ready(Ok(response.map(ResponseBody::inner)));
+                }
+                StateRef::Waiting { held } => ready!(held.poll_turn(context))?,
+                StateRef::Replying { .. } | StateRef::Done => {}
+            }
+            match state.project_replace(State::Done) {
+                OldState::Replying { reply } => {
+                    return Poll::Ready(Ok(reply.map(ResponseBody::reply)));
+                }
+                OldState::Waiting { held } => {
+                    let Held { verdict, mut inner, request, .. } = *held;
+                    self.set(Self::now(verdict.expect("its turn has come"), &mut inner, request));
+                }
+                OldState::Serving { .. } | OldState::Done => panic!("polled after completion"),
+            }
+        }
+    }
+}
+
+impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
