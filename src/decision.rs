@@ -188,6 +188,11 @@ impl Decision {
         }
     }
 
+    /// The same admission, as if the bucket had been full before its `cost`.
+    pub(crate) fn owing_only(self, cost: u64) -> Self {
+        Self { debt: self.scale.units(cost), ..self }
+    }
+
     /// The refusal for `cost` at the back of a line that wants `ahead` tokens first.
     pub(crate) fn behind(self, ahead: u64, cost: u64) -> Self {
         if !matches!(self.refusal(), None | Some(Refusal::Exhausted)) {

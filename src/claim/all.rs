@@ -113,7 +113,9 @@ impl<L: Store<Q>, Q: ?Sized> Claims for Claim<'_, L, Q> {
     }
 
     fn give_back(&self, taken: Decision) {
-        self.limiter.give_back(self.key, self.cost, &taken);
+        // A rollback is not the user's choice, so it must never add to what can be admitted, even
+        // after other rollbacks. It takes all the refill since to have gone to its own tokens.
+        self.limiter.give_back(self.key, self.cost, &taken.owing_only(self.cost));
     }
 }
 

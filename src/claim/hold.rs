@@ -39,6 +39,9 @@ impl Hold {
     /// Sets the cost to `actual`. A higher one is charged and may overdraw. A lower one is given
     /// back, except for what has refilled in the meantime.
     ///
+    /// What has refilled is reckoned from the key's debt when the hold was taken. If a reset or
+    /// another refund has lowered that debt since, up to as much again can be given back here.
+    ///
     /// # Errors
     ///
     /// [`Refusal::AtCapacity`] if more is owed, the key has been dropped since, and there is no room

@@ -47,7 +47,7 @@ struct Stripe {
 
 impl Stripe {
     fn lock(&self) -> MutexGuard<'_, BTreeMap<u64, Line>> {
-        // Only a waker's `clone` or `drop` can panic under the lock, and neither breaks a line.
+        // Only a waker's `clone` can panic under the lock, and that breaks no line.
         self.lines.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -141,10 +141,12 @@ impl Place<'_> {
 
     /// Stores the waker to call next, and tells whether this waiter is the head.
     pub fn is_head(&self, waker: &Waker) -> bool {
+        // Declared before the lock, so that the old waker is dropped after it.
+        let mut waker = waker.clone();
         let mut lines = self.stripe.lock();
         lines.get_mut(&self.hash).is_some_and(|line| {
             if let Some(waiter) = line.waiters.get_mut(&self.ticket) {
-                waiter.waker.clone_from(waker);
+                std::mem::swap(&mut waiter.waker, &mut waker);
             }
             line.waiters.keys().next() == Some(&self.ticket)
         })

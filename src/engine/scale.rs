@@ -7,7 +7,7 @@
 use std::num::NonZeroU64;
 use std::time::Duration;
 
-use super::time::saturate;
+use super::time::{Tick, saturate};
 
 /// The largest burst, in tokens and in units.
 pub const MAX_BURST: u64 = 1 << 60;
@@ -78,7 +78,13 @@ impl Step {
         Self { verdict: Verdict::AtCapacity, debt: 0, detail: retry_nanos }
     }
 
-    #[inline]
+    /// The same step, with its tick if it is an admission.
+    #[inline(always)]
+    pub fn at(self, tick: Tick) -> Self {
+        if self.is_allowed() { Self { detail: tick, ..self } } else { self }
+    }
+
+    #[inline(always)]
     pub fn is_allowed(&self) -> bool {
         self.verdict == Verdict::Allowed
     }

@@ -28,6 +28,9 @@
 //! 3. *Reuse against a reinsert.* The old key's word was in the past on the claimer's clock. Step 4
 //!    reads the clock later than that, so the new bucket starts no earlier than the old one ended.
 //!
+//! **When both groups are full,** a slot that an insert still holds counts as taken, even if it is
+//! for the same key. That costs a refusal, where waiting for it would cost the lock-freedom.
+//!
 //! **ABA.** A slot's unmarked word only ever rises, giving up included, so a stalled CAS cannot
 //! land on another key. That is why this table has no refund, reset or change of quota. A stalled
 //! knock can land on another insert's `PENDING`, which only makes that insert retry.
@@ -38,6 +41,7 @@
 //! Models: `loom-tests/src/models/table.rs`.
 
 use std::collections::TryReserveError;
+use std::num::NonZeroU32;
 
 use super::meter::Meter;
 use super::scale::Step;
@@ -94,13 +98,43 @@ impl<const SLOTS: usize> Group<SLOTS> {
         (found < SLOTS).then(|| self.slot(found))
     }
 
-    /// One bit for each slot that is free at the reading `now`.
-    #[inline]
-    fn free(&self, now: u64) -> u32 {
-        self.words
-            .iter()
-            .rev()
-            .fold(0, |bits, word| bits << 1 | u32::from(is_free(word.load(), now)))
+    /// Every slot with this fingerprint.
+    #[inline(always)]
+    fn matching(&self, print: u64) -> Slots<'_, SLOTS> {
+        self.select(self.prints.iter().map(|held| held.load(Ordering::Relaxed) == print))
+    }
+
+    /// The slots that are free at the reading `now`.
+    #[inline(always)]
+    fn free(&self, now: u64) -> Slots<'_, SLOTS> {
+        self.select(self.words.iter().map(|word| is_free(word.load(), now)))
+    }
+
+    #[inline(always)]
+    fn select(&self, flags: impl DoubleEndedIterator<Item = bool>) -> Slots<'_, SLOTS> {
+        let (bits, count) = flags.rev().fold((0, 0), |(bits, count), flag| {
+            (2 * bits + u32::from(flag), count + u32::from(flag))
+        });
+        Slots { group: self, bits, count }
+    }
+}
+
+/// Some slots of a group, one bit each.
+struct Slots<'t, const SLOTS: usize> {
+    group: &'t Group<SLOTS>,
+    bits: u32,
+    /// How many there were at first. Baseline x86_64 has no instruction to count bits.
+    count: u32,
+}
+
+impl<'t, const SLOTS: usize> Iterator for Slots<'t, SLOTS> {
+    type Item = Slot<'t>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Slot<'t>> {
+        let index = NonZeroU32::new(self.bits)?.trailing_zeros() as usize;
+        self.bits &= self.bits - 1;
+        Some(self.group.slot(index % SLOTS))
     }
 }
 
@@ -118,10 +152,9 @@ struct Slot<'t> {
 impl<'t> Slot<'t> {
     /// The word and its value, if this is the bucket of `print`.
     #[inline(always)]
-    fn bucket_of(self, print: u64) -> Option<(&'t Word, Seen)> {
+    fn bucket_of(self, print: u64) -> Option<(Self, Seen)> {
         let seen = self.word.load();
-        (!seen.is_marked() && self.print.load(Ordering::Relaxed) == print)
-            .then_some((self.word, seen))
+        (!seen.is_marked() && self.print.load(Ordering::Relaxed) == print).then_some((self, seen))
     }
 }
 
@@ -157,7 +190,7 @@ impl<const SLOTS: usize> Table<SLOTS> {
     }
 
     #[inline(always)]
-    fn hit(&self, print: u64) -> Option<(&Word, Seen)> {
+    fn hit(&self, print: u64) -> Option<(Slot<'_>, Seen)> {
         let slot = self.first(print).find(print).or_else(|| {
             let second = self.second(print);
             prefetch(&second.words);
@@ -171,8 +204,8 @@ impl<const SLOTS: usize> Table<SLOTS> {
     pub fn decide(&self, hash: u64, ask: Ask, time: &impl Time) -> Step {
         let print = fingerprint(hash);
         prefetch(&self.first(print).words);
-        if let Some((word, seen)) = self.hit(print)
-            && let Some(step) = word.attempt(seen, Now::quick(time), &self.meter, ask)
+        if let Some((slot, seen)) = self.hit(print)
+            && let Some(step) = slot.word.attempt(seen, Now::quick(time), &self.meter, ask)
         {
             return step;
         }
@@ -192,24 +225,22 @@ impl<const SLOTS: usize> Table<SLOTS> {
         }
         let now = Now::ordered(time);
         for (hit, &(hash, cost)) in hits.into_iter().zip(run) {
-            // A word that has moved since, as it has for a repeated key, needs a later reading.
-            let step = hit
-                .filter(|&(word, seen)| word.load() == seen)
-                .and_then(|(word, seen)| word.attempt(seen, now, &self.meter, Ask::take(cost)));
-            each(
-                step.unwrap_or_else(|| self.decide_again(fingerprint(hash), Ask::take(cost), time)),
-                cost,
-            );
+            let print = fingerprint(hash);
+            if let Some((slot, before)) = hit
+                && let Some((_, seen)) = slot.bucket_of(print)
+                && let Some(step) = slot.word.attempt_in_run(before, seen, now, &self.meter, cost)
+            {
+                each(step, cost);
+            } else {
+                each(self.decide_again(print, Ask::take(cost), time), cost);
+            }
         }
     }
 
     /// The slots of both groups that show this fingerprint.
-    #[inline]
+    #[inline(always)]
     fn matches(&self, print: u64) -> impl Iterator<Item = Slot<'_>> {
-        [self.first(print), self.second(print)]
-            .into_iter()
-            .flat_map(|group| (0..SLOTS).map(|index| group.slot(index)))
-            .filter(move |slot| slot.print.load(Ordering::Relaxed) == print)
+        self.first(print).matching(print).chain(self.second(print).matching(print))
     }
 
     #[inline(never)]
@@ -217,8 +248,8 @@ impl<const SLOTS: usize> Table<SLOTS> {
         // All matches are tried, since an unfinished insert may show the fingerprint too.
         let bucket = || self.matches(print).find_map(|slot| slot.bucket_of(print));
         retry(|| {
-            if let Some((word, seen)) = bucket() {
-                return word.attempt(seen, Now::ordered(time), &self.meter, ask);
+            if let Some((slot, seen)) = bucket() {
+                return slot.word.attempt(seen, Now::ordered(time), &self.meter, ask);
             }
             let fresh = self.meter.scale.judge(0, ask.cost, ask.mode == Mode::Take);
             if !fresh.is_allowed() || ask.cost == 0 {
@@ -237,15 +268,14 @@ impl<const SLOTS: usize> Table<SLOTS> {
 
     /// Prefers the first group, so that most hits touch only that one, until it is nearly full.
     fn free_slot(&self, print: u64, now: u64) -> Option<Slot<'_>> {
-        let (first, second) = (self.first(print), self.second(print));
-        let mut best = (first, first.free(now));
-        if best.1.count_ones() <= 2 {
-            let free = second.free(now);
-            if free.count_ones() > best.1.count_ones() {
-                best = (second, free);
+        let mut free = self.first(print).free(now);
+        if free.count <= 2 {
+            let second = self.second(print).free(now);
+            if second.count > free.count {
+                free = second;
             }
         }
-        (best.1 != 0).then(|| best.0.slot(best.1.trailing_zeros() as usize))
+        free.next()
     }
 
     /// Steps 1 to 4 of an insert, into a slot that looked free at the reading `then`.
@@ -272,7 +302,7 @@ impl<const SLOTS: usize> Table<SLOTS> {
             // The `max` keeps the word rising even if a manual clock has been set back.
             let first = Seen::owing(fresh.debt, self.meter.reading(tick).max(then));
             if slot.word.replace(PENDING, first) {
-                return Some(Step { detail: tick, ..fresh });
+                return Some(fresh.at(tick));
             }
         }
         slot.print.store(VACANT, Ordering::Relaxed);
@@ -293,8 +323,12 @@ impl<const SLOTS: usize> Table<SLOTS> {
     /// The keys in debt, counted by reading every slot.
     pub fn len(&self, time: &impl Time) -> usize {
         let now = self.meter.reading(time.now());
-        let words = self.groups.iter().flat_map(|group| &group.words);
-        words.filter(|word| word.load().debt(now) > 0).count()
+        let slots = self.groups.iter().flat_map(|group| (0..SLOTS).map(|index| group.slot(index)));
+        slots
+            .filter(|slot| {
+                slot.word.load().debt(now) > 0 && slot.print.load(Ordering::Relaxed) != VACANT
+            })
+            .count()
     }
 }
 

@@ -144,6 +144,12 @@ impl Word {
         self.0.compare_exchange(seen.0, next.0, Ordering::AcqRel, Ordering::Acquire).is_ok()
     }
 
+    /// Marks the word and keeps its value, unless it has changed from `seen`. True if it is marked.
+    #[inline]
+    pub fn retire(&self, seen: Seen) -> bool {
+        seen.is_marked() || self.replace(seen, seen.marked())
+    }
+
     /// One try at a decision, on an unmarked value loaded before `now` was read. `None` means load
     /// again and retry with an ordered reading. Every limiter decides here.
     #[inline(always)]
@@ -153,10 +159,28 @@ impl Word {
         let step = meter.scale.judge(debt, ask.cost, ask.mode == Mode::Take);
         match step.verdict {
             Verdict::Allowed => (!ask.spends() || self.replace(seen, Seen(reading + step.debt)))
-                .then_some(Step { detail: now.tick, ..step }),
+                .then_some(step.at(now.tick)),
             Verdict::Exhausted if !now.ordered && step.detail <= meter.early => None,
             _ => Some(step),
         }
+    }
+
+    /// One try at taking `cost` in a batch, where `before` was loaded ahead of the ordered reading
+    /// `now`, and `seen`, which is in use, just now.
+    ///
+    /// If the word has moved in between, as it has for a repeated key, the reading may be too old.
+    /// That only overstates the debt, so an admission stands and a refusal is decided again.
+    #[inline(always)]
+    pub fn attempt_in_run(
+        &self,
+        before: Seen,
+        seen: Seen,
+        now: Now,
+        meter: &Meter,
+        cost: u64,
+    ) -> Option<Step> {
+        self.attempt(seen, now, meter, Ask::take(cost))
+            .filter(|step| step.is_allowed() || seen == before)
     }
 
     /// One try at setting the debt to `change(debt)`, under the same terms as [`Self::attempt`].

@@ -8,11 +8,16 @@ use std::borrow::Borrow;
 use std::hash::{BuildHasherDefault, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
-use papaya::{Compute, Equivalent, HashMap, Operation};
+use papaya::{Compute, Equivalent, HashMap, Operation, ResizeMode};
 use seize::Guard as _;
+
+use super::prefetch;
 
 /// Retired objects that a thread collects before it frees them. Each batch costs a `membarrier`.
 const BATCH: usize = 256;
+
+/// The keys in a table of 8,192 slots at 75%.
+const SMALL_SHARD: usize = 6_144;
 
 /// Decides when an unlinked entry can be freed.
 pub struct Collector(Arc<seize::Collector>);
@@ -54,6 +59,11 @@ impl<K, V> Copy for Linked<'_, K, V> {}
 
 impl<'g, K, V> Linked<'g, K, V> {
     #[inline(always)]
+    pub fn key(self) -> &'g K {
+        &self.key.key
+    }
+
+    #[inline(always)]
     pub fn value(self) -> &'g V {
         self.value
     }
@@ -86,7 +96,11 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
     #[inline]
     fn open(&self, hash: u64) -> &Shard<K, V> {
         self.maps[self.index(hash)].get_or_init(|| {
-            let builder = HashMap::builder().hasher(BuildHasherDefault::new());
+            // An incremental resize moves on only with writes, and until it ends lookups crawl
+            // through a full table. A shard is small enough to copy at once, and readers never wait.
+            let builder = HashMap::builder()
+                .hasher(BuildHasherDefault::new())
+                .resize_mode(ResizeMode::Blocking);
             builder.shared_collector(Arc::clone(&self.collector)).build()
         })
     }
@@ -97,9 +111,38 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
+        self.find(hash, |stored| stored.key.borrow() == key, guard)
+    }
+
+    #[inline(always)]
+    fn find<'g>(
+        &self,
+        hash: u64,
+        test: impl Fn(&Stored<K>) -> bool,
+        guard: &'g Guard<'_>,
+    ) -> Option<Linked<'g, K, V>> {
         let map = self.maps[self.index(hash)].get()?;
-        let (key, value) = map.get_key_value(&Sought { hash: hash as u32, key }, &guard.0)?;
+        let (key, value) = map.get_key_value(&Sought(hash as u32, test), &guard.0)?;
         Some(Linked { key, value })
+    }
+
+    /// Starts loading the entry that the key with this hash most likely has, without waiting to
+    /// compare keys. `None` means that it has none.
+    #[inline(always)]
+    pub fn guess<'g>(&self, hash: u64, guard: &'g Guard<'_>) -> Option<Linked<'g, K, V>> {
+        let linked = self.find(hash, |_| true, guard)?;
+        prefetch(linked.key);
+        prefetch(linked.value);
+        Some(linked)
+    }
+
+    /// Grows the shard before papaya would, which is when probes have become long.
+    #[cold]
+    pub fn grow_early(&self, shard: usize, guard: &Guard<'_>) {
+        if let Some(map) = self.maps[shard].get() {
+            // `reserve` keeps a table under 75% full. Small ones are cheap to keep under 50%.
+            map.reserve((map.len() / 2).min(SMALL_SHARD.saturating_sub(map.len())), &guard.0);
+        }
     }
 
     /// Links a new entry, unless the key has one.
@@ -156,12 +199,11 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
     /// Unlinks `entry`, unless that very entry has gone.
     #[inline]
     pub fn remove(&self, shard: usize, entry: Linked<'_, K, V>, guard: &Guard<'_>) -> bool {
+        let same_key = Sought(entry.key.hash, |stored: &Stored<K>| std::ptr::eq(stored, entry.key));
         // papaya matches the key once; if the slot changes after that, only the closure is asked.
         let is_entry = |_: &_, held: &V| std::ptr::eq(held, entry.value);
         let map = self.maps[shard].get();
-        map.is_some_and(|map| {
-            matches!(map.remove_if(&Same(entry.key), is_entry, &guard.0), Ok(Some(_)))
-        })
+        map.is_some_and(|map| matches!(map.remove_if(&same_key, is_entry, &guard.0), Ok(Some(_))))
     }
 
     /// Every entry that the shard has for the whole of the walk, and perhaps others.
@@ -192,40 +234,20 @@ impl<K> Hash for Stored<K> {
     }
 }
 
-/// Finds an entry by a borrowed key.
-struct Sought<'k, Q: ?Sized> {
-    hash: u32,
-    key: &'k Q,
-}
+/// Finds the first entry with about this hash whose key passes a test.
+struct Sought<F>(u32, F);
 
-impl<Q: ?Sized> Hash for Sought<'_, Q> {
+impl<F> Hash for Sought<F> {
     #[inline(always)]
     fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u32(self.hash);
+        state.write_u32(self.0);
     }
 }
 
-impl<K: Borrow<Q>, Q: Eq + ?Sized> Equivalent<Stored<K>> for Sought<'_, Q> {
+impl<K, F: Fn(&Stored<K>) -> bool> Equivalent<Stored<K>> for Sought<F> {
     #[inline(always)]
     fn equivalent(&self, stored: &Stored<K>) -> bool {
-        stored.key.borrow() == self.key
-    }
-}
-
-/// Finds an entry by its address.
-struct Same<'g, K>(&'g Stored<K>);
-
-impl<K> Hash for Same<'_, K> {
-    #[inline(always)]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.hash(state);
-    }
-}
-
-impl<K> Equivalent<Stored<K>> for Same<'_, K> {
-    #[inline(always)]
-    fn equivalent(&self, stored: &Stored<K>) -> bool {
-        std::ptr::eq(self.0, stored)
+        (self.1)(stored)
     }
 }
 

@@ -13,9 +13,10 @@
 //!   reading, which is later than the eviction that made room for it.
 //! - *Evict* (`sweep.rs`): retire an idle word, then unlink that same entry, never the key.
 //! - *Change of quota:* retire the word, then replace that same entry with one that carries the
-//!   debt over to the new meter.
-//! - *Whoever meets a retired word* replaces its entry in the same way and tries again. It need not
-//!   know why the word was retired: an idle word carries nothing over.
+//!   debt over to the new meter and has the caller's own request in it. That request takes effect
+//!   at the replacement.
+//! - *Whoever meets a retired word* replaces its entry in the same way. It need not know why the
+//!   word was retired: an idle word carries nothing over.
 //!
 //! **Collisions.**
 //! 1. *Retire against a check.* Both CAS the word. If the check wins, the retire fails. If the
@@ -26,12 +27,15 @@
 //! 4. *A check against `set_rate`.* The limiter's rate is read after the entry is found, so a
 //!    stalled check never moves a key back to a rate that another check has moved it off.
 //!
+//! **At the cap** a newcomer can be refused while another thread is descheduled in the middle of
+//! the insert or sweep that would have let it in. It waits briefly for that, but never for long.
+//!
 //! **ABA.** Entries are compared by address under a guard, which keeps an address from being
 //! reused.
 //!
 //! Models: `loom-tests/src/models/map.rs`.
 
-mod carry;
+pub mod carry;
 mod meters;
 mod room;
 mod sweep;
@@ -129,8 +133,9 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         Q: Eq + ToOwned<Owned = K> + ?Sized,
     {
         let guard = self.collector.pin();
-        if let Some((word, seen, meter)) = self.hit(key, rate, &guard)
-            && let Some(step) = word.attempt(seen, Now::quick(time), meter, ask)
+        if let Some(entry) = self.shards.get(key.hash, key.key, &guard).map(Linked::value)
+            && let Some((seen, meter)) = self.usable(entry, rate, &guard)
+            && let Some(step) = entry.word.attempt(seen, Now::quick(time), meter, ask)
         {
             return Outcome { scale: meter.scale, step };
         }
@@ -150,17 +155,26 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         Q: Eq + ToOwned<Owned = K> + ?Sized,
     {
         let guard = self.collector.pin();
+        // Each pass starts the cache misses that the next one needs.
+        let mut likely = [None; RUN];
+        for (likely, (key, _)) in likely.iter_mut().zip(run) {
+            *likely = self.shards.guess(key.hash, &guard);
+        }
         let mut hits = [None; RUN];
-        for (hit, &(key, _)) in hits.iter_mut().zip(run) {
-            *hit = self.hit(key, None, &guard);
+        for ((hit, likely), (key, _)) in hits.iter_mut().zip(likely).zip(run) {
+            let linked = match likely {
+                Some(guess) if guess.key().borrow() != key.key => {
+                    self.shards.get(key.hash, key.key, &guard)
+                }
+                right_or_absent => right_or_absent,
+            };
+            *hit = linked.map(|linked| (linked.value(), linked.value().word.load()));
         }
         let now = Now::ordered(time);
         for (hit, &(key, cost)) in hits.into_iter().zip(run) {
-            // A word that has moved since needs a later reading, and `each` may change the quota.
-            if let Some((word, seen, meter)) = hit
-                && word.load() == seen
-                && self.meters.serves(meter, None, &guard)
-                && let Some(step) = word.attempt(seen, now, meter, Ask::take(cost))
+            if let Some((entry, before)) = hit
+                && let Some((seen, meter)) = self.usable(entry, None, &guard)
+                && let Some(step) = entry.word.attempt_in_run(before, seen, now, meter, cost)
             {
                 each(Outcome { scale: meter.scale, step }, cost);
             } else {
@@ -169,25 +183,16 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         }
     }
 
-    /// The word of a known key under an unchanged quota.
+    /// The value of the entry's word and its meter, if it is in use under an unchanged quota.
     #[inline(always)]
-    fn hit<'g, Q>(
+    fn usable<'g>(
         &'g self,
-        key: Key<'_, Q>,
+        entry: &'g Entry,
         rate: Option<&Rate>,
-        guard: &'g Guard<'_>,
-    ) -> Option<(&'g Word, Seen, &'g Meter)>
-    where
-        K: Borrow<Q>,
-        Q: Eq + ?Sized,
-    {
-        let entry = self.shards.get(key.hash, key.key, guard)?.value();
+        guard: &Guard<'_>,
+    ) -> Option<(Seen, &'g Meter)> {
         let (seen, meter) = (entry.word.load(), self.meters.get(&entry.meter));
-        (seen.is_in_use() && self.meters.serves(meter, rate, guard)).then_some((
-            &entry.word,
-            seen,
-            meter,
-        ))
+        (seen.is_in_use() && self.meters.serves(meter, rate, guard)).then_some((seen, meter))
     }
 
     #[inline(never)]
@@ -262,37 +267,31 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         if ask.mode == Mode::Peek || carry::must_stay(debt, &old.scale, &new.scale) {
             return Some(carry::preview(debt, &old.scale, &new.scale, ask.cost));
         }
-        self.renew(hash, linked, seen, wanted, now.tick, guard);
-        None
+        // The new entry starts with this request in it, or two callers with different quotas could
+        // move the key back and forth for ever without deciding.
+        let step = new.scale.judge(new.scale.import_up(debt, &old.scale), ask.cost, ask.spends());
+        let word = Seen::owing(step.debt, new.reading(now.tick));
+        self.renew(hash, linked, seen, (word, wanted), guard).then_some(step.at(now.tick))
     }
 
-    /// Retires the entry's word, if it is still `seen`, and replaces the entry with one on `meter`.
-    /// The caller looks the key up again whoever won.
+    /// Retires the entry's word, if it is still `seen`, and replaces the entry with one that has
+    /// this word and meter. False if another thread got there first.
     #[cold]
     fn renew(
         &self,
         hash: u64,
         linked: Linked<'_, K, Entry>,
         seen: Seen,
-        meter: &MeterRef,
-        now: Tick,
+        (word, meter): (Seen, &MeterRef),
         guard: &Guard<'_>,
-    ) {
-        let entry = linked.value();
-        if !seen.is_marked() && !entry.word.replace(seen, seen.marked()) {
-            return;
+    ) -> bool {
+        let entry = Entry { word: Word::new(word), meter: meter.clone() };
+        let renewed =
+            linked.value().word.retire(seen) && self.shards.replace(hash, linked, entry, guard);
+        if renewed {
+            self.note_idle_at(hash, self.meters.get(meter), word);
         }
-        let (old, new) = (self.meters.get(&entry.meter), self.meters.get(meter));
-        let debt = new.scale.import_up(seen.debt(old.reading(now)), &old.scale);
-        let word = Seen::owing(debt, new.reading(now));
-        if self.shards.replace(
-            hash,
-            linked,
-            Entry { word: Word::new(word), meter: meter.clone() },
-            guard,
-        ) {
-            self.note_idle_at(hash, new, word);
-        }
+        renewed
     }
 
     /// Links a blank entry. `None` if the room or the key went to another thread first.
@@ -406,10 +405,12 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         let seen = entry.word.load();
         let now = time.now_ordered();
         let meter = self.meters.get(&entry.meter);
-        let wanted = if seen.debt(meter.reading(now)) == 0 { if_full } else { &entry.meter };
-        if seen.is_marked() || self.meters.get(wanted).scale.rate != meter.scale.rate {
-            self.renew(hash, linked, seen, wanted, now, guard);
-            return None;
+        let debt = seen.debt(meter.reading(now));
+        let wanted = if debt == 0 { if_full } else { &entry.meter };
+        let new = self.meters.get(wanted);
+        if seen.is_marked() || new.scale.rate != meter.scale.rate {
+            let word = Seen::owing(change(new, debt, now), new.reading(now));
+            return self.renew(hash, linked, seen, (word, wanted), guard).then_some(());
         }
         let word = entry.word.attempt_change(seen, now, meter, |debt| change(meter, debt, now))?;
         self.note_idle_at(hash, meter, word);

@@ -77,7 +77,7 @@ impl Sweeper {
 
     /// The lowest idle mark, and its shard.
     fn soonest(&self) -> (Tick, usize) {
-        let marks = self.shards.iter().map(|shard| shard.idle_mark.load(Ordering::Relaxed));
+        let marks = self.shards.iter().map(|shard| shard.idle_mark.load(Ordering::Acquire));
         marks.zip(0..).min_by_key(|&(mark, _)| mark).unwrap_or((Tick::MAX, 0))
     }
 }
@@ -123,6 +123,7 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
             // Outgrown tables are retired too, and are too large to wait for a full batch.
             guard.flush();
         } else if left.is_multiple_of(VISIT_EVERY) {
+            self.shards.grow_early(shard, guard);
             self.visit(time.now(), guard);
         }
     }
@@ -217,7 +218,8 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         let mut busy = self.room.sweeping();
         let mut finished = true;
         if state.idle_mark.load(Ordering::Relaxed) <= now {
-            state.idle_mark.swap(Tick::MAX, Ordering::Relaxed);
+            // `Release`, for the `Acquire` in `soonest`: who sees the raised mark sees us at work.
+            state.idle_mark.swap(Tick::MAX, Ordering::Release);
             // Pairs with the fence in `note_idle_at`.
             fence(Ordering::SeqCst);
             let mut mark = Tick::MAX;
@@ -230,7 +232,7 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
                 let entry = linked.value();
                 let seen = entry.word.load();
                 let is_idle = seen.debt(self.meters.get(&entry.meter).reading(now)) == 0;
-                if is_idle && (seen.is_marked() || entry.word.replace(seen, seen.marked())) {
+                if is_idle && entry.word.retire(seen) {
                     busy.freed += usize::from(self.shards.remove(shard, linked, guard));
                 } else {
                     mark = self.sooner(mark, entry);
