@@ -1,6 +1,12 @@
 //! How many tokens, how often, and how many may be saved up.
 
+mod display;
 mod error;
+mod number;
+mod parse;
+#[cfg(feature = "serde")]
+mod serde;
+mod words;
 
 use std::hash::{Hash, Hasher};
 use std::time::Duration;
@@ -26,6 +32,7 @@ const MAX_TOKENS_PER_NANO: u128 = 25;
 ///
 /// const API: Quota = Quota::per_second(5).with_burst(20);
 /// assert_eq!(API, Quota::per_minute(300).with_burst(20));
+/// assert_eq!("5/s burst 20".parse(), Ok(API));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Quota(pub(crate) Rate);

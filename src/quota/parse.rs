@@ -1,0 +1,234 @@
+//! Reads a quota as people write it. `docs/quotas.md` lists the forms.
+
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::error::{Kind, MAX_TEXT, Part};
+use super::number::{self, Ratio};
+use super::words::{self, CALENDAR, MULTIPLES, NOUNS, PER, RATES, SECOND, Table, UNITS};
+use super::{Quota, QuotaError};
+
+/// Reads forms such as `5/s`, `100/min burst 20`, `0.5/s`, `1,000 per hour`, `10/15m` and
+/// `100 r/s`, in any letter case and spacing. The burst defaults to the count, rounded up.
+///
+/// # Errors
+///
+/// If the text is malformed, ambiguous (`1,5/s`, `1.000/s`, `5/month`), out of range or over 256
+/// bytes long.
+///
+/// ```
+/// use dripgate::Quota;
+///
+/// assert_eq!("1,000 requests per hour".parse(), Ok(Quota::per_hour(1000)));
+/// assert_eq!("2.5/s".parse(), Ok(Quota::per_minute(150).with_burst(3)));
+/// assert!("1,5/s".parse::<Quota>().is_err());
+/// ```
+impl FromStr for Quota {
+    type Err = QuotaError;
+
+    fn from_str(text: &str) -> Result<Self, QuotaError> {
+        // Some readers of `.env` files leave the quotes on.
+        let text = text.trim_matches(|c| is_blank(c) || "\"'`“”‘’".contains(c));
+        match text.len() {
+            0 => Err(Kind::Empty.into()),
+            len if len > MAX_TEXT => Err(Kind::LongText(len).into()),
+            _ => Reader { rest: text }.quota().map_err(|error| error.in_text(text)),
+        }
+    }
+}
+
+/// White space, a byte order mark, or a zero-width character that came along with a paste.
+fn is_blank(c: char) -> bool {
+    c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}'..='\u{200f}' | '\u{2060}')
+}
+
+/// The text still to read, which never starts with a blank.
+#[derive(Clone, Copy)]
+struct Reader<'a> {
+    rest: &'a str,
+}
+
+/// The grammar.
+impl Reader<'_> {
+    fn quota(mut self) -> Result<Quota, QuotaError> {
+        if self.take_word("rate") {
+            self.take_sign("=:");
+        }
+        let start = self;
+        let count = self.tokens(Part::Count)?;
+        let count_text = self.since(start);
+        let is_nginx = self.word().eq_ignore_ascii_case("r");
+        self.take_word(NOUNS);
+        let period = match self.take_value(RATES) {
+            Some(period) => period.into(),
+            None => self.period(is_nginx)?,
+        };
+        let quota = exact(count, count_text, period)?;
+        Ok(self.burst()?.map_or(quota, |burst| quota.with_burst(burst)))
+    }
+
+    /// A number with its multiple, if it has one: `20`, `1.5k`, `64 KiB`.
+    fn tokens(&mut self, what: Part) -> Result<Ratio, Kind> {
+        let start = *self;
+        let number = self.number()?.ok_or_else(|| self.expected(what))?;
+        let word = self.word();
+        let factor = self.take_value(MULTIPLES).unwrap_or(1);
+        if factor > 1 && word.len() == 2 && word.ends_with('b') {
+            return Err(Kind::BitsOrBytes(word.into()));
+        }
+        let tokens = number.times(factor).filter(|n| n.top.div_ceil(n.bottom) <= u64::MAX.into());
+        tokens.ok_or_else(|| Kind::Huge(self.since(start).into()))
+    }
+
+    /// `/s`, `per 15 min` or `every 1h30m`, in nanoseconds.
+    fn period(&mut self, is_nginx: bool) -> Result<u128, Kind> {
+        if !(self.take_sign("/") || self.take_word(PER) || self.take_start("per")) {
+            return Err(self.no_period(Part::Per));
+        }
+        let (mut nanos, mut last_unit) = self.span(is_nginx)?;
+        // Whatever is not a smaller unit is left for the next step to report.
+        while !number::leading(self.rest).is_empty() {
+            let mut ahead = *self;
+            match ahead.span(true) {
+                Ok((more, unit)) if unit < last_unit => {
+                    (*self, nanos, last_unit) = (ahead, nanos.saturating_add(more), unit);
+                }
+                _ => break,
+            }
+        }
+        Ok(nanos)
+    }
+
+    /// `min` or `1.5 h`: its length and its unit, in nanoseconds.
+    fn span(&mut self, m_is_minutes: bool) -> Result<(u128, u64), Kind> {
+        let start = *self;
+        let number = self.number()?.unwrap_or(Ratio::ONE);
+        if self.word() == "M" && number == Ratio::ONE && !m_is_minutes {
+            return Err(Kind::MinuteOrMonth);
+        }
+        let unit = self.take_value(UNITS).ok_or_else(|| self.no_period(Part::Unit))?;
+        let text = self.since(start);
+        let nanos = number.times(unit).ok_or_else(|| Kind::Huge(text.into()))?;
+        let nanos = nanos.whole().ok_or_else(|| Kind::TooFine(text.into()))?;
+        if nanos / u128::from(SECOND) > u64::MAX.into() {
+            return Err(Kind::Huge(text.into()));
+        }
+        Ok((nanos, unit))
+    }
+
+    /// All that follows the rate: `burst 20`, `, burst=20 nodelay;` or `(with a burst of 20)`.
+    fn burst(&mut self) -> Result<Option<u64>, Kind> {
+        self.take_sign(".");
+        self.take_sign(",;");
+        let before = *self;
+        let in_brackets = self.take_sign("(");
+        self.take_word("with");
+        self.take_word("a");
+        if !self.take_word("burst") {
+            *self = before;
+            return self.end(Part::BurstOrEnd).map(|()| None);
+        }
+        let _ = self.take_sign("=:") || self.take_word("of");
+        let start = *self;
+        let burst = self.tokens(Part::Burst)?.whole().and_then(|burst| burst.try_into().ok());
+        let burst = burst.ok_or_else(|| Kind::PartialBurst(self.since(start).into()))?;
+        self.take_word(NOUNS);
+        if in_brackets {
+            self.take_sign(")");
+        }
+        // nginx's word for answering at once, which is what a check does.
+        self.take_word("nodelay");
+        self.take_sign(".,;");
+        self.end(Part::End).map(|()| Some(burst))
+    }
+
+    fn end(&self, what: Part) -> Result<(), Kind> {
+        match self.rest {
+            "" => Ok(()),
+            rest => Err(Kind::Expected { what, found: rest.into() }),
+        }
+    }
+
+    fn no_period(&self, what: Part) -> Kind {
+        match self.word() {
+            word if words::is_among(word, CALENDAR) => Kind::Calendar(word.into()),
+            _ => self.expected(what),
+        }
+    }
+
+    fn expected(&self, what: Part) -> Kind {
+        let found = if self.word().is_empty() { self.rest } else { self.word() };
+        Kind::Expected { what, found: found.into() }
+    }
+}
+
+/// The pieces. Each `take_*` moves on only if it finds what it was asked for.
+impl<'a> Reader<'a> {
+    fn skip(&mut self, bytes: usize) {
+        self.rest = self.rest[bytes..].trim_start_matches(is_blank);
+    }
+
+    fn since(&self, start: Self) -> &'a str {
+        start.rest[..start.rest.len() - self.rest.len()].trim_end_matches(is_blank)
+    }
+
+    /// The letters that come next. `burst` is a word even with no space before it.
+    fn word(&self) -> &'a str {
+        let letters = self.rest.split(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
+        match letters.to_ascii_lowercase().find("burst") {
+            None | Some(0) => letters,
+            Some(at) => &letters[..at],
+        }
+    }
+
+    fn take_word(&mut self, among: &str) -> bool {
+        let word = self.word();
+        words::is_among(word, among).then(|| self.skip(word.len())).is_some()
+    }
+
+    fn take_value(&mut self, table: &Table) -> Option<u64> {
+        let word = self.word();
+        words::value(word, table).inspect(|_| self.skip(word.len()))
+    }
+
+    fn take_start(&mut self, start: &str) -> bool {
+        let found = self.rest.get(..start.len()).is_some_and(|s| s.eq_ignore_ascii_case(start));
+        found.then(|| self.skip(start.len())).is_some()
+    }
+
+    /// `among` is ASCII.
+    fn take_sign(&mut self, among: &str) -> bool {
+        self.rest.starts_with(|c| among.contains(c)).then(|| self.skip(1)).is_some()
+    }
+
+    fn number(&mut self) -> Result<Option<Ratio>, Kind> {
+        let unsigned = self.rest.strip_prefix(['-', '−']);
+        let text = number::leading(unsigned.unwrap_or(self.rest));
+        if text.is_empty() {
+            return Ok(None);
+        }
+        if unsigned.is_some() {
+            return Err(Kind::Negative(format!("-{text}")));
+        }
+        self.skip(text.len());
+        number::value(text).map(Some)
+    }
+}
+
+/// `count` every `nanos`, as whole tokens in a longer period if it has a fraction.
+fn exact(count: Ratio, count_text: &str, nanos: u128) -> Result<Quota, QuotaError> {
+    let second = u128::from(SECOND);
+    let seconds = u64::try_from(nanos / second).unwrap_or(u64::MAX);
+    // The period as written must be in range by itself, so that an error speaks of it.
+    Quota::new(0, Duration::new(seconds, (nanos % second) as u32))?;
+
+    let too_fine = || Kind::TooFine(count_text.into());
+    let plain =
+        Ratio { top: count.top, bottom: nanos.checked_mul(count.bottom).ok_or_else(too_fine)? };
+    let (tokens, period) = [plain, Ratio::new(plain.top, plain.bottom)]
+        .iter()
+        .find_map(|rate| Some((rate.top.try_into().ok()?, rate.bottom.try_into().ok()?)))
+        .ok_or_else(too_fine)?;
+    let burst = count.top.div_ceil(count.bottom).try_into().unwrap_or(u64::MAX);
+    Ok(Quota::new(tokens, Duration::from_nanos(period))?.with_burst(burst))
+}
