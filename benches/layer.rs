@@ -1,0 +1,169 @@
+//! The time that the layer adds to a call, beside tower_governor with its headers on.
+//!
+//! ```sh
+//! cargo bench --features tower --bench layer
+//! ```
+//!
+//! Each call builds a request as axum would hand it over, polls the service to its response and
+//! drops that. "Added" is the median over interleaved rounds of that time, less the same round's
+//! time with no layer. With `serve none|dripgate|governor` this is the server for `layer_wrk.sh`.
+
+use std::convert::Infallible;
+use std::future::ready;
+use std::hint::black_box;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::ConnectInfo;
+use axum::routing::get;
+use dripgate::tower::RateLimitLayer;
+use dripgate::{FixedLimiter, Limiter, Quota};
+use governor::middleware::StateInformationMiddleware;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Request, Response, StatusCode};
+use tower::{Layer, Service, service_fn};
+use tower_governor::GovernorLayer;
+use tower_governor::governor::GovernorConfigBuilder;
+use tower_governor::key_extractor::PeerIpKeyExtractor;
+
+const ROUNDS: usize = 41;
+const CALLS: u32 = 20_000;
+
+#[derive(Clone, Copy)]
+struct Case {
+    name: &'static str,
+    /// One token refills in this time.
+    interval: Duration,
+    burst: u32,
+    status: StatusCode,
+}
+
+const ADMITTED: Case = Case {
+    name: "admitted",
+    interval: Duration::from_nanos(10),
+    burst: 1_000,
+    status: StatusCode::OK,
+};
+/// Figures of five digits or more are allocated.
+const LARGE: Case = Case { name: "admitted, burst 1M", burst: 1_000_000, ..ADMITTED };
+const REFUSED: Case = Case {
+    name: "refused",
+    interval: Duration::from_secs(3_600),
+    burst: 1,
+    status: StatusCode::TOO_MANY_REQUESTS,
+};
+
+impl Case {
+    fn quota(self) -> Quota {
+        Quota::new(1, self.interval).unwrap().with_burst(self.burst.into())
+    }
+
+    fn governor(self) -> GovernorLayer<PeerIpKeyExtractor, StateInformationMiddleware, Body> {
+        let mut config = GovernorConfigBuilder::default();
+        let config = config.period(self.interval).burst_size(self.burst).use_headers().finish();
+        GovernorLayer::new(config.unwrap())
+    }
+}
+
+fn results() -> Response<Body> {
+    let mut response = Response::new(Body::from(r#"{"results":[]}"#));
+    response
+        .headers_mut()
+        .insert(CONTENT_TYPE, const { HeaderValue::from_static("application/json") });
+    response
+}
+
+/// Times a round of calls from `clients` addresses, in nanoseconds a call.
+type Round = Box<dyn FnMut() -> f64>;
+
+fn round<S, B>(mut service: S, clients: u32, expected: StatusCode) -> Round
+where
+    S: Service<Request<Body>, Response = Response<B>, Error = Infallible> + 'static,
+{
+    let mut next = 0;
+    let mut call = move || {
+        next = if next + 1 < clients { next + 1 } else { 0 };
+        let peer = SocketAddr::from((Ipv4Addr::from_bits(next.wrapping_mul(0x9e37_79b1)), 4_000));
+        let mut request = Request::new(Body::empty());
+        request.extensions_mut().insert(ConnectInfo(peer));
+        let mut context = Context::from_waker(Waker::noop());
+        assert!(service.poll_ready(&mut context).is_ready());
+        let future = pin!(service.call(black_box(request)));
+        let Poll::Ready(Ok(response)) = future.poll(&mut context) else { panic!("not ready") };
+        black_box(response).status()
+    };
+    (0..clients).for_each(|_| assert_eq!(call(), StatusCode::OK));
+    Box::new(move || {
+        let start = Instant::now();
+        (0..CALLS).for_each(|_| assert_eq!(call(), expected));
+        start.elapsed().as_secs_f64() * 1e9 / f64::from(CALLS)
+    })
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn compare(case: Case, clients: u32) {
+    let handler = service_fn(|request: Request<Body>| {
+        drop(black_box(request));
+        ready(Ok::<_, Infallible>(results()))
+    });
+    let limiter = RateLimitLayer::per_client(Limiter::new(case.quota()));
+    let fixed = RateLimitLayer::per_client(FixedLimiter::new(case.quota(), 2 * clients as usize));
+    let mut rounds = [
+        round(handler, clients, StatusCode::OK),
+        round(case.governor().layer(handler), clients, case.status),
+        round(limiter.layer(handler), clients, case.status),
+        round(fixed.layer(handler), clients, case.status),
+    ];
+    let times: Vec<_> = (0..ROUNDS).map(|_| rounds.each_mut().map(|round| round())).collect();
+    let bare = median(times.iter().map(|time| time[0]).collect());
+    let [governor, limiter, fixed] =
+        [1, 2, 3].map(|layer| median(times.iter().map(|time| time[layer] - time[0]).collect()));
+    println!(
+        "{:<19} {clients:>7} {bare:>9.0} {governor:>15.0} {limiter:>8.0} ({:.2}) {fixed:>13.0} ({:.2})",
+        case.name,
+        limiter / governor,
+        fixed / governor,
+    );
+}
+
+/// One thread, so that wrk has the other core of a two-core machine.
+#[tokio::main(flavor = "current_thread")]
+async fn serve(layer: &str) -> std::io::Result<()> {
+    let app = Router::new().route("/", get(async || results()));
+    let app = match layer {
+        "none" => app,
+        "dripgate" => app.layer(RateLimitLayer::per_client(Limiter::new(ADMITTED.quota()))),
+        "governor" => app.layer(ADMITTED.governor()),
+        _ => panic!("{layer:?} is not none, dripgate or governor"),
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
+    println!("http://{}/", listener.local_addr()?);
+    axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await
+}
+
+fn main() -> std::io::Result<()> {
+    let args: Vec<_> = std::env::args().skip(1).collect();
+    if let [command, layer, ..] = &args[..]
+        && command == "serve"
+    {
+        return serve(layer);
+    }
+    println!("nanoseconds a call with no layer, then added by each (share of tower_governor's)");
+    println!(
+        "case                clients  no layer  tower_governor         Limiter         FixedLimiter"
+    );
+    for case in [ADMITTED, LARGE, REFUSED] {
+        for clients in [1, 1_000, 100_000] {
+            compare(case, clients);
+        }
+    }
+    Ok(())
+}
