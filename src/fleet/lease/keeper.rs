@@ -1,0 +1,173 @@
+//! The task that fills one lease, serves its line and ends it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::{Instant, timeout};
+
+use super::{Lease, Message, Waiter};
+use crate::Quota;
+use crate::engine::map::Key;
+use crate::fleet::node::Node;
+use crate::fleet::script::Call;
+
+/// A full pool lasts about this long at the demand that the node has seen.
+const HORIZON: Duration = Duration::from_millis(100);
+
+/// A lease that needs no refill for this long ends.
+const IDLE: Duration = Duration::from_millis(500);
+
+/// How much larger a block may be than the one before, so that a short spike takes little.
+const GROWTH: u64 = 4;
+
+pub(super) struct Keeper {
+    node: Arc<Node>,
+    hash: u64,
+    key: Box<[u8]>,
+    lease: Arc<Lease>,
+    messages: UnboundedReceiver<Message>,
+    /// The most that the pool may hold.
+    cap: u64,
+    /// What the pool is filled to.
+    block: u64,
+    /// When the block was last sized, and the tokens that the node has had since, spent or not.
+    sized: Instant,
+    supplied: u64,
+}
+
+impl Keeper {
+    pub fn new(
+        node: &Arc<Node>,
+        Key { hash, key }: Key<'_, [u8]>,
+        lease: Arc<Lease>,
+        messages: UnboundedReceiver<Message>,
+        cap: u64,
+    ) -> Self {
+        let (node, key, sized) = (Arc::clone(node), key.into(), Instant::now());
+        Self { node, hash, key, lease, messages, cap, block: 1, sized, supplied: 0 }
+    }
+
+    pub async fn run(mut self) {
+        let mut batch = Vec::new();
+        while timeout(IDLE, self.messages.recv_many(&mut batch, usize::MAX)).await.is_ok() {
+            if batch.iter().any(|message| matches!(message, Message::End)) {
+                break;
+            }
+            let waiters = batch.drain(..).filter_map(|message| match message {
+                Message::Wait(waiter) => Some(waiter),
+                _ => None,
+            });
+            self.refill(waiters.collect()).await;
+        }
+        // Whoever is in line sees it close, and asks the server for itself.
+        drop(batch);
+        self.close();
+        self.give_back(self.lease.pool.swap(0, Relaxed)).await;
+    }
+
+    /// Serves `waiters` and tops the pool up, with one call at most.
+    async fn refill(&mut self, mut waiters: Vec<Waiter>) {
+        // With a line, the pool is taken in hand so that newcomers do not pass those in it.
+        let mut hand = if waiters.is_empty() { 0 } else { self.lease.pool.swap(0, Relaxed) };
+        self.serve(&mut waiters, &mut hand);
+        if waiters.is_empty() {
+            let pool = self.lease.pool.fetch_add(hand, Relaxed) + std::mem::take(&mut hand);
+            if pool > self.lease.low.load(Relaxed) {
+                return;
+            }
+        }
+
+        let costs = waiters.iter().map(|waiter| waiter.cost);
+        let least = costs.clone().min().map_or(0, |cost| cost - hand);
+        let most = costs.fold(0, u64::saturating_add) - hand;
+        let pool = self.lease.pool.load(Relaxed);
+        self.resize(pool + hand, most);
+        let call = Call::Take { least, most, spare: self.block.saturating_sub(pool) };
+
+        let (node, key, quota) = (&self.node, self.key(), self.quota());
+        let ticket = node.refusals.ticket(key);
+        let granted = match node.call(key, quota, call).await {
+            Ok(reply) => {
+                let bucket = reply.before.charged(reply.granted);
+                self.lease.debt.store(bucket.judge(quota, 0, false).outcome().step.debt, Relaxed);
+                hand += reply.granted;
+                self.serve(&mut waiters, &mut hand);
+                // What is still in hand is this node's to spend, so it shortens the wait.
+                let bucket = bucket.refunded(hand);
+                match waiters.iter().map(|waiter| waiter.cost).min() {
+                    Some(cost) => node.refusals.remember(key, ticket, quota, cost, bucket),
+                    None => node.refusals.remove(key),
+                }
+                for Waiter { cost, answer } in waiters {
+                    let _ = answer.send(Ok(bucket.judge(quota, cost, false).behind(0, cost)));
+                }
+                reply.granted
+            }
+            Err(error) => {
+                waiters.into_iter().for_each(|waiter| drop(waiter.answer.send(Err(error.clone()))));
+                0
+            }
+        };
+        self.supplied += granted;
+
+        // Tokens that were meant for a waiter that has left, or that they did not suffice for.
+        let kept = hand.min(self.cap - self.lease.pool.load(Relaxed));
+        self.lease.low.store(self.block / 2, Relaxed);
+        self.lease.pool.fetch_add(kept, Relaxed);
+        self.give_back(hand - kept).await;
+    }
+
+    /// Admits, in order, each waiter that `hand` has enough for, and drops those that have left.
+    fn serve(&self, waiters: &mut Vec<Waiter>, hand: &mut u64) {
+        for Waiter { cost, answer } in std::mem::take(waiters) {
+            match hand.checked_sub(cost) {
+                Some(left) if !answer.is_closed() => {
+                    *hand = answer.send(Ok(self.lease.admission(left))).map_or(*hand, |()| left);
+                }
+                None if !answer.is_closed() => waiters.push(Waiter { cost, answer }),
+                _ => {}
+            }
+        }
+    }
+
+    /// Sizes the block to the demand since the last call: what was spent, and what is `wanted` now.
+    fn resize(&mut self, unspent: u64, wanted: u64) {
+        let demand = self.supplied.saturating_sub(unspent).saturating_add(wanted);
+        let elapsed = std::mem::replace(&mut self.sized, Instant::now()).elapsed();
+        let block = (demand as f64 * HORIZON.div_duration_f64(elapsed)).ceil() as u64;
+        self.block = block.min(self.block.max(wanted).saturating_mul(GROWTH)).clamp(1, self.cap);
+        self.supplied = unspent;
+    }
+
+    async fn give_back(&self, tokens: u64) {
+        if tokens > 0 {
+            // If this fails they are lost, and the bucket refills as if they had been spent.
+            let _ = self.node.change(self.key(), self.quota(), Call::Refund(tokens)).await;
+        }
+    }
+
+    fn close(&mut self) {
+        if let Some(leases) = &self.node.leases {
+            leases.unlink(&self.key, &self.lease);
+        }
+        self.messages.close();
+        while self.messages.try_recv().is_ok() {}
+    }
+
+    fn key(&self) -> Key<'_, [u8]> {
+        Key { hash: self.hash, key: &self.key }
+    }
+
+    fn quota(&self) -> Quota {
+        Quota(self.lease.scale.rate)
+    }
+}
+
+/// A runtime that shuts down drops the task.
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

@@ -1,0 +1,175 @@
+//! Blocks of tokens for hot keys.
+//!
+//! A lease is a *pool* of tokens that the server has already counted as spent. Requests take from
+//! it by CAS. One task for each lease, its *keeper*, makes every call that fills it.
+//!
+//! **Invariant.** Only the keeper adds to a pool, and never beyond the lease's cap. Every token in
+//! it was granted by the server, and leaves once: to a request, or back to the server.
+//!
+//! **Bound.** In any span the server grants at most `burst + rate × span` more than it gets back.
+//! So the nodes admit at most that plus what they held when the span began. No clock enters this.
+//!
+//! **Roles.**
+//! - *A request* takes from the pool, and wakes the keeper if it crosses the low mark. If the pool
+//!   is short it joins the line, and the keeper's next call asks for the whole line.
+//! - *The keeper* ends the lease when it has had nothing to do for a while: it closes the line,
+//!   unlinks the lease, empties the pool with one swap and returns that. A request that still sees
+//!   the lease either takes its tokens before the swap, or finds no line and asks for itself.
+//!
+//! **Orderings.** The pool is one word and guards no other data, so `Relaxed` is enough. The low
+//! mark and the debt are hints: a stale one shifts a refill or a reported figure.
+
+mod heat;
+mod keeper;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use crossbeam_utils::CachePadded;
+use tokio::sync::{mpsc, oneshot};
+
+use self::heat::Heat;
+use self::keeper::Keeper;
+use super::FleetError;
+use super::error::Kind;
+use super::node::{Node, Request};
+use crate::engine::map::Key;
+use crate::engine::scale::{Scale, Step, Verdict};
+use crate::{Clock, Decision, Quota};
+
+/// The most leases of one limiter. Further keys are decided exactly.
+const MAX_LEASES: usize = 4096;
+
+/// A node holds at most the burst divided by this.
+const SHARE: u64 = 10;
+
+pub(super) struct Leases {
+    by_key: papaya::HashMap<Box<[u8]>, Arc<Lease>, ahash::RandomState>,
+    heat: Heat,
+    max_tokens: u64,
+}
+
+struct Lease {
+    pool: CachePadded<AtomicU64>,
+    /// The keeper is woken when the pool falls to this.
+    low: AtomicU64,
+    /// The shared bucket's debt after the last call, which counts the pool as spent.
+    debt: AtomicU64,
+    scale: Scale,
+    line: mpsc::UnboundedSender<Message>,
+}
+
+enum Message {
+    /// The pool is low.
+    Refill,
+    Wait(Waiter),
+    End,
+}
+
+struct Waiter {
+    cost: u64,
+    answer: oneshot::Sender<Result<Decision, FleetError>>,
+}
+
+impl Lease {
+    /// Takes `cost` from the pool, and tells what is left.
+    #[inline]
+    fn take(&self, cost: u64) -> Option<u64> {
+        let before =
+            self.pool.fetch_update(Relaxed, Relaxed, |pool| pool.checked_sub(cost)).ok()?;
+        let (left, low) = (before - cost, self.low.load(Relaxed));
+        if before > low && left <= low {
+            // A keeper that has gone needs no waking.
+            let _ = self.line.send(Message::Refill);
+        }
+        Some(left)
+    }
+
+    /// An admission that leaves `left` tokens on this node.
+    #[inline]
+    fn admission(&self, left: u64) -> Decision {
+        let debt = self.scale.refunded(self.debt.load(Relaxed), left);
+        Decision::new(self.scale, Step { verdict: Verdict::Untracked, debt, detail: 0 })
+    }
+
+    #[inline]
+    fn serves(&self, request: Request<'_>) -> bool {
+        // Only the server knows whether a cost of 0 meets an overdraft.
+        Quota(self.scale.rate) == request.quota
+            && (1..=request.quota.burst()).contains(&request.cost)
+    }
+}
+
+impl Leases {
+    pub fn new(max_tokens: u64, clock: Clock) -> Self {
+        Self { by_key: papaya::HashMap::default(), heat: Heat::new(clock), max_tokens }
+    }
+
+    /// An admission, if the key's pool has the cost.
+    #[inline]
+    pub fn decide(&self, request: Request<'_>, spend: bool) -> Option<Decision> {
+        let by_key = self.by_key.pin();
+        let lease = by_key.get(request.key.key).filter(|lease| lease.serves(request))?;
+        let left = match spend {
+            true => lease.take(request.cost)?,
+            false => Some(lease.pool.load(Relaxed)).filter(|&pool| pool >= request.cost)?,
+        };
+        Some(lease.admission(left))
+    }
+
+    /// Waits in the key's line. `None` if it has no lease, or that ended first with nothing taken.
+    pub async fn wait(
+        &self,
+        request: Request<'_>,
+        timeout: Duration,
+    ) -> Option<Result<Decision, FleetError>> {
+        let answered = {
+            let by_key = self.by_key.pin();
+            let lease = by_key.get(request.key.key).filter(|lease| lease.serves(request))?;
+            let (answer, answered) = oneshot::channel();
+            lease.line.send(Message::Wait(Waiter { cost: request.cost, answer })).ok()?;
+            answered
+        };
+        match tokio::time::timeout(timeout, answered).await {
+            Ok(answer) => answer.ok(),
+            Err(_) => Some(Err(Kind::Timeout(timeout).into())),
+        }
+    }
+
+    /// Counts an exact admission, and starts a lease if the key has become hot.
+    pub fn note_admission(&self, node: &Arc<Node>, request: Request<'_>) {
+        let Request { key, quota, cost } = request;
+        let cap = self.max_tokens.min(quota.burst() / SHARE);
+        if !(1..=cap).contains(&cost) || !self.heat.is_hot(key.hash) {
+            return;
+        }
+        let (line, messages) = mpsc::unbounded_channel();
+        let (pool, low, debt) = Default::default();
+        let lease = Arc::new(Lease { pool, low, debt, scale: Scale::new(quota.0), line });
+        let by_key = self.by_key.pin();
+        if by_key.len() < MAX_LEASES && by_key.try_insert(key.key.into(), lease.clone()).is_ok() {
+            tokio::spawn(Keeper::new(node, key, lease, messages, cap).run());
+        }
+    }
+
+    /// Stops spending the key's pool, which goes back to the server.
+    pub fn end(&self, key: Key<'_, [u8]>) {
+        if let Some(lease) = self.by_key.pin().remove(key.key) {
+            let _ = lease.line.send(Message::End);
+        }
+    }
+
+    /// Ends the key's lease and gives nothing back, for a bucket that is about to be filled.
+    pub fn discard(&self, key: Key<'_, [u8]>) {
+        if let Some(lease) = self.by_key.pin().get(key.key) {
+            lease.pool.store(0, Relaxed);
+        }
+        self.end(key);
+    }
+
+    /// Unlinks `lease`, and never a later one of the same key.
+    fn unlink(&self, key: &[u8], lease: &Arc<Lease>) {
+        let _ = self.by_key.pin().remove_if(key, |_, linked| Arc::ptr_eq(linked, lease));
+    }
+}
