@@ -19,12 +19,13 @@ use crate::support::*;
 fn every_operation_agrees_with_the_exact_model() {
     let seeds = std::env::var("DRIPGATE_SEEDS").map_or(1_500, |seeds| seeds.parse().unwrap());
     let mut tally = Tally::default();
-    for seed in 0..seeds {
+    let fails = |&seed: &u64| {
         let mut bytes = [0; 600];
         Rng::with_seed(seed).fill(&mut bytes);
-        let outcome = catch_unwind(AssertUnwindSafe(|| script::run(&bytes, &mut tally)));
-        assert!(outcome.is_ok(), "the script of seed {seed} failed");
-    }
+        catch_unwind(AssertUnwindSafe(|| script::run(&bytes, &mut tally))).is_err()
+    };
+    let failed: Vec<_> = (0..seeds).filter(fails).take(10).collect();
+    assert!(failed.is_empty(), "the scripts of these seeds failed: {failed:?}");
     println!("{tally:?}");
     let Tally { steps, undecided, allowed, exhausted, at_capacity, waited_out, settled } = tally;
     assert!(undecided < steps / 50, "the model judged too little");

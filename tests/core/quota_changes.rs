@@ -118,3 +118,16 @@ fn thousands_of_tenants_each_keep_a_quota_of_their_own() {
         }
     }
 }
+
+#[test]
+fn a_wait_is_enough_even_if_the_key_leaves_a_huge_bucket_half_way() {
+    // So large a burst is counted in whole tokens, and the move must not lose a part of one.
+    let (users, clock) = limiter(Quota::per_second(1).with_burst(u64::MAX));
+    assert!(users.check_n("a", 4).is_allowed());
+    users.set_quota(Quota::per_second(1).with_burst(2));
+    let wait = users.peek("a").retry_after().unwrap();
+    clock.set(millis(1_500));
+    assert!(!users.check("a").is_allowed());
+    clock.set(wait);
+    assert!(users.check("a").is_allowed(), "{wait:?} was too short");
+}

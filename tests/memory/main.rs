@@ -1,6 +1,8 @@
 //! What the limiters allocate and give back. Each test counts its own thread's heap.
 
 mod counting;
+#[cfg(feature = "tokio")]
+mod soak;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;

@@ -177,6 +177,7 @@ impl Run<'_> {
         let (request, takes) = (self.request(ALL), self.tape.pick(&[true, false]));
         let refusal = self.ask(request, takes)?;
         let Some(wait) = refusal.retry_after() else { return Some(()) };
+        let account = *self.ledger.account(request.kind, request.key);
         let part = wait / self.tape.pick(&[1, 2, 7]);
         if wait.as_nanos() > (TEN_YEARS / 4).into() || !self.advance(part) {
             return Some(());
@@ -186,7 +187,10 @@ impl Run<'_> {
         }
         if self.advance(wait - part) {
             let retry = self.ask(request, takes)?;
-            assert!(retry.is_allowed(), "waited out {refusal:?} for {request:?}, got {retry:?}");
+            assert!(
+                retry.is_allowed(),
+                "{request:?} on {account:?} waited out\n{refusal:?}\n{retry:?}"
+            );
             self.tally.waited_out += 1;
         }
         Some(())

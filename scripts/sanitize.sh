@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# Runs the tests in tests/core under a sanitizer, on x86-64 or Arm Linux.
+#
+#   scripts/sanitize.sh address|thread [TEST ARGUMENTS...]
+#
+# Stable Rust will do. `address` also looks for leaks. `thread` rebuilds the standard library, so it
+# needs `rustup component add rust-src`.
+set -euo pipefail
+
+declare -r sanitizer=${1:-}
+case $sanitizer in
+address) declare -ra std=() ;;
+thread) declare -ra std=(-Zbuild-std) ;;
+*)
+    echo "usage: $0 address|thread [TEST ARGUMENTS...]" >&2
+    exit 2
+    ;;
+esac
+shift
+cd "$(dirname "$0")/.."
+declare -r root=$PWD package=target/sanitize
+
+# A package of just these tests, so that the examples' and benchmarks' dependencies are not built.
+mkdir -p "$package"
+cp Cargo.lock "$package"
+cat >"$package/Cargo.toml" <<'END'
+[workspace]
+
+[package]
+name = "sanitize"
+edition = "2024"
+
+[features]
+default = ["tokio"]
+tokio = ["dripgate/tokio"]
+
+[dependencies]
+dripgate = { path = "../.." }
+fastrand = "2"
+futures-util = { version = "0.3", default-features = false, features = ["alloc"] }
+libc = "0.2"
+tokio = { version = "1", features = ["macros", "rt-multi-thread", "test-util"] }
+
+[[test]]
+name = "core"
+path = "../../tests/core/main.rs"
+
+[profile.dev]
+debug = "line-tables-only"
+END
+
+export RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=$sanitizer"
+# One test asks for a table that cannot be allocated, and one starts threads after a fork.
+export ASAN_OPTIONS=allocator_may_return_null=1
+export TSAN_OPTIONS="allocator_may_return_null=1 die_after_fork=0"
+cargo test --manifest-path "$package/Cargo.toml" --target-dir "$package/$sanitizer" \
+    --target "$(rustc --print host-tuple)" "${std[@]}" --test core -- "$@"
