@@ -66,7 +66,7 @@ where
     /// A plain check would take the tokens that the line is waiting for.
     #[inline]
     fn must_suspend(&self, charge: &Charge<K>) -> bool {
-        claim(self, charge).is_some_and(|it| self.limiter.queue().may_have_waiters(it.key.hash))
+        claim(self, charge).is_some_and(|it| self.limiter.queue().has_waiters(it.key.hash))
     }
 
     async fn wait(&self, charge: &Charge<K>, shadow: bool) -> Option<Decision> {

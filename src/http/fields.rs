@@ -3,18 +3,19 @@
 use std::fmt::Write;
 use std::time::Duration;
 
-use http::header::{Entry, RETRY_AFTER};
+use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, response};
 
 use super::digits::number;
 use super::reply::is_refusal;
 use crate::Decision;
 
-static LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
-static REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
-static RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
-static POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
-static STATE: HeaderName = HeaderName::from_static("ratelimit");
+// Constants, inserted by value: a clone of a `static` name is an indirect call.
+const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+const STATE: HeaderName = HeaderName::from_static("ratelimit");
 
 /// The largest integer of a structured field. Every figure stops here, so that all agree.
 const MAX: u64 = 999_999_999_999_999;
@@ -57,7 +58,7 @@ struct Figures {
 
 impl Fields {
     /// The `X-RateLimit` headers, and `Retry-After` on a refusal.
-    #[inline]
+    #[inline(always)]
     pub fn new(decision: &Decision) -> Self {
         Self(Some(Figures::new(decision)))
     }
@@ -98,7 +99,7 @@ impl Fields {
 }
 
 impl Figures {
-    #[inline]
+    #[inline(always)]
     fn new(decision: &Decision) -> Self {
         let is_refusal = !decision.is_allowed();
         Self {
@@ -113,21 +114,20 @@ impl Figures {
     /// The usual case, with no other limit's headers to weigh, hashes each name once. A map that
     /// is full (24,576 names) goes without.
     fn write(&self, status: StatusCode, headers: &mut HeaderMap) {
-        match headers.try_entry(&REMAINING) {
-            Ok(Entry::Vacant(entry)) => _ = entry.try_insert(number(self.remaining)),
-            Ok(Entry::Occupied(_)) => return self.overwrite(status, headers),
-            Err(_) => return,
+        if let Ok(Some(theirs)) = headers.try_insert(REMAINING, number(self.remaining)) {
+            _ = headers.try_insert(REMAINING, theirs);
+            return self.overwrite(status, headers);
         }
-        _ = headers.try_insert(&LIMIT, number(self.limit));
+        _ = headers.try_insert(LIMIT, number(self.limit));
         if let Some(reset) = self.reset {
-            _ = headers.try_insert(&RESET, number(reset));
+            _ = headers.try_insert(RESET, number(reset));
             if self.is_refusal {
-                _ = headers.try_insert(&RETRY_AFTER, number(reset));
+                _ = headers.try_insert(RETRY_AFTER, number(reset));
             }
         }
         if let Some([policy, state]) = self.draft10.as_deref() {
-            _ = headers.try_insert(&POLICY, policy.clone());
-            _ = headers.try_insert(&STATE, state.clone());
+            _ = headers.try_insert(POLICY, policy.clone());
+            _ = headers.try_insert(STATE, state.clone());
         }
     }
 
@@ -146,23 +146,23 @@ impl Figures {
         status: StatusCode,
         headers: &HeaderMap,
     ) -> [Option<(HeaderName, Option<HeaderValue>)>; 6] {
-        let replaces = headers.contains_key(&REMAINING);
+        let replaces = headers.contains_key(REMAINING);
         if replaces && !self.binds_before(status, headers) {
             return Default::default();
         }
         // What the other limit said and this one does not would disagree with the rest.
-        let edit = |name: &HeaderName, value: Option<HeaderValue>| {
-            (value.is_some() || replaces && headers.contains_key(name))
-                .then(|| (name.clone(), value))
+        let edit = |name: HeaderName, value: Option<HeaderValue>| {
+            (value.is_some() || replaces && headers.contains_key(&name))
+                .then_some((name, value))
         };
         let draft10 = |index: usize| self.draft10.as_ref().map(|values| values[index].clone());
         [
-            edit(&REMAINING, Some(number(self.remaining))),
-            edit(&LIMIT, Some(number(self.limit))),
-            edit(&RESET, self.reset.map(number)),
-            edit(&RETRY_AFTER, self.reset.map(number)).filter(|_| self.is_refusal),
-            edit(&POLICY, draft10(0)),
-            edit(&STATE, draft10(1)),
+            edit(REMAINING, Some(number(self.remaining))),
+            edit(LIMIT, Some(number(self.limit))),
+            edit(RESET, self.reset.map(number)),
+            edit(RETRY_AFTER, self.reset.map(number)).filter(|_| self.is_refusal),
+            edit(POLICY, draft10(0)),
+            edit(STATE, draft10(1)),
         ]
     }
 
@@ -170,8 +170,8 @@ impl Figures {
     fn binds_before(&self, status: StatusCode, headers: &HeaderMap) -> bool {
         let figure = |name| headers.get(name)?.to_str().ok()?.trim().parse::<u64>().ok();
         let later = |reset: Option<u64>| std::cmp::Reverse(reset.unwrap_or(u64::MAX));
-        let is_tighter = figure(&REMAINING).is_none_or(|remaining| {
-            (self.remaining, later(self.reset)) < (remaining, later(figure(&RESET)))
+        let is_tighter = figure(REMAINING).is_none_or(|remaining| {
+            (self.remaining, later(self.reset)) < (remaining, later(figure(RESET)))
         });
         self.is_refusal || is_tighter && !is_refusal(status, headers)
     }

@@ -16,7 +16,7 @@ use super::fault::Fault;
 use super::fields::retry_seconds;
 use super::key::AnyKey;
 use super::reply::Protocol;
-use super::rules::{Rules, decide_later, decide_now};
+use super::rules::{Rules, decide_later};
 use super::{Fields, RequestHead};
 use crate::Decision;
 
@@ -140,9 +140,12 @@ impl<R: Rules> Judge for Arc<R> {
         if (0..R::COUNT).all(|index| R::key(&charges, index).is_none()) {
             return Start::Now(unjudged());
         }
-        if let Some(decision) = decide_now(&**self, &charges) {
-            let key = R::key(&charges, decision.index());
-            return Start::Now(options.conclude(decision, key, shadow, protocol));
+        if !self.must_suspend(&charges) {
+            let decision = self.check(&charges);
+            if decision.is_allowed() || !R::DELAYS {
+                let key = R::key(&charges, decision.index());
+                return Start::Now(options.conclude(decision, key, shadow, protocol));
+            }
         }
         let (rules, gate, protocol) = (Arc::clone(self), gate.clone(), protocol());
         Start::Later(Box::pin(async move {

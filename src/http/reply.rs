@@ -8,9 +8,9 @@ use super::digits::number;
 use super::fault::Fault;
 use crate::{Decision, Refusal};
 
-static GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-static GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
-static GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 
 const RESOURCE_EXHAUSTED: &str = "8";
 const INTERNAL: &str = "13";
@@ -26,7 +26,7 @@ pub(super) enum Protocol {
 
 impl Protocol {
     pub(super) fn of(request: &HeaderMap) -> Self {
-        let Some(content_type) = request.get(&CONTENT_TYPE) else { return Self::Http };
+        let Some(content_type) = request.get(CONTENT_TYPE) else { return Self::Http };
         let base = content_type.as_bytes().split(|byte| b"+;".contains(byte)).next();
         ["application/grpc", "application/grpc-web", "application/grpc-web-text"]
             .into_iter()
@@ -47,7 +47,7 @@ impl Protocol {
         };
         let Self::Grpc(content_type) = self else { return text(status, message.into()) };
         let mut reply = trailers_only(content_type, code, message);
-        reply.headers_mut().insert(&GRPC_PUSHBACK, pushback(decision));
+        reply.headers_mut().insert(GRPC_PUSHBACK, pushback(decision));
         reply
     }
 
@@ -64,7 +64,7 @@ impl Protocol {
 /// Whether a response turns its request away for load.
 pub(super) fn is_refusal(status: StatusCode, headers: &HeaderMap) -> bool {
     matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
-        || headers.get(&GRPC_STATUS).is_some_and(|it| it == RESOURCE_EXHAUSTED || it == UNAVAILABLE)
+        || headers.get(GRPC_STATUS).is_some_and(|it| it == RESOURCE_EXHAUSTED || it == UNAVAILABLE)
 }
 
 #[inline]
@@ -72,7 +72,7 @@ fn text(status: StatusCode, body: Bytes) -> Response<Bytes> {
     let mut reply = Response::new(body);
     *reply.status_mut() = status;
     let plain = const { HeaderValue::from_static("text/plain; charset=utf-8") };
-    reply.headers_mut().insert(&CONTENT_TYPE, plain);
+    reply.headers_mut().insert(CONTENT_TYPE, plain);
     reply
 }
 
@@ -80,10 +80,10 @@ fn text(status: StatusCode, body: Bytes) -> Response<Bytes> {
 fn trailers_only(content_type: &'static str, code: &'static str, message: &str) -> Response<Bytes> {
     let mut reply = Response::new(Bytes::new());
     let headers = reply.headers_mut();
-    headers.insert(&CONTENT_TYPE, HeaderValue::from_static(content_type));
-    headers.insert(&GRPC_STATUS, HeaderValue::from_static(code));
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    headers.insert(GRPC_STATUS, HeaderValue::from_static(code));
     headers
-        .extend(HeaderValue::from_str(message).map(|message| (GRPC_MESSAGE.clone(), message)).ok());
+        .extend(HeaderValue::from_str(message).map(|message| (GRPC_MESSAGE, message)).ok());
     reply
 }
 

@@ -48,6 +48,12 @@ pub trait Rules: Send + Sync + 'static {
 
     fn claims<'a>(&'a self, charges: &'a Self::Charges, among: Among) -> Self::Claims<'a>;
 
+    /// Takes from all local limits or from none.
+    #[inline(always)]
+    fn check(&self, charges: &Self::Charges) -> Decision {
+        self.claims(charges, Among::All).take(false).map_or_else(|refusal| refusal, |taken| taken.0)
+    }
+
     fn must_suspend(&self, charges: &Self::Charges) -> bool;
 
     /// Waits in each line in turn, and stops at a refusal. Admissions are noted in `taken`.
@@ -101,6 +107,15 @@ where
     #[inline(always)]
     fn claims<'a>(&'a self, charge: &'a Self::Charges, among: Among) -> Self::Claims<'a> {
         if L::DELAYS && among == Among::Undelayed { None } else { claim(&self.limit, charge) }
+    }
+
+    /// The same as the default, without its copies of the decision.
+    #[inline(always)]
+    fn check(&self, charge: &Self::Charges) -> Decision {
+        match &claim(&self.limit, charge) {
+            Some(claim) => claim.check(),
+            None => Decision::UNLIMITED,
+        }
     }
 
     #[inline(always)]
@@ -170,18 +185,6 @@ impl<A: Rules, B: Rules> Rules for (A, B) {
         let first = self.0.share(a).await?;
         let second = self.1.share(b).await.map_err(|it| it.after(A::COUNT))?;
         Ok(first.or_stricter(second.after(A::COUNT)))
-    }
-}
-
-/// The decision, if it can be made without suspending.
-#[inline(always)]
-pub(super) fn decide_now<R: Rules>(rules: &R, charges: &R::Charges) -> Option<Decision> {
-    if rules.must_suspend(charges) {
-        return None;
-    }
-    match rules.claims(charges, Among::All).take(false) {
-        Ok((admission, _)) => Some(admission),
-        Err(refusal) => (!R::DELAYS).then_some(refusal),
     }
 }
 
