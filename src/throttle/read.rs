@@ -1,0 +1,107 @@
+//! Reads that pay for the bytes that arrived.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::{fmt, mem};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::io_error;
+use super::payer::Payer;
+
+pin_project_lite::pin_project! {
+    /// An [`AsyncRead`] whose bytes cost a token each, from
+    /// [`Throttle::reader`](super::Throttle::reader). Writes pass straight through.
+    ///
+    /// It reads first and pays afterwards, so an idle connection takes nothing. Bytes that it cannot
+    /// pay for yet, at most one read's worth, stay here through any cancellation or error.
+    pub struct Reader<T> {
+        #[pin]
+        inner: T,
+        payer: Payer,
+        // Of the bytes that were read, `held[..handed]` are handed over and `held[..paid]` paid for.
+        held: Vec<u8>,
+        handed: usize,
+        paid: usize,
+    }
+}
+
+impl<T> Reader<T> {
+    pub(super) fn new(inner: T, payer: Payer) -> Self {
+        Self { inner, payer, held: Vec::new(), handed: 0, paid: 0 }
+    }
+
+    accessors!(T);
+
+    /// The wrapped value, and the bytes that were read from it but not handed over yet.
+    pub fn into_parts(mut self) -> (T, Vec<u8>) {
+        self.held.drain(..self.handed);
+        (self.inner, self.held)
+    }
+}
+
+impl<T: AsyncRead> AsyncRead for Reader<T> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buf: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let this = self.project();
+        if this.held.is_empty() {
+            // Straight into the caller's buffer. Only what cannot be paid for now is copied out.
+            let start = buf.filled().len();
+            ready!(this.inner.poll_read(context, buf))?;
+            let arrived = buf.filled().len() - start;
+            if arrived == 0 {
+                return Poll::Ready(Ok(()));
+            }
+            let payment = this.payer.poll_pay(context, arrived as u64);
+            let paid = match &payment {
+                Poll::Ready(Ok(payment)) => payment.tokens as usize,
+                _ => 0,
+            };
+            this.held.extend_from_slice(&buf.filled()[start + paid..]);
+            buf.set_filled(start + paid);
+            return payment.map_ok(drop).map_err(io_error);
+        }
+
+        if this.paid == this.handed && buf.remaining() > 0 {
+            let unpaid = (this.held.len() - *this.paid) as u64;
+            let payment = ready!(this.payer.poll_pay(context, unpaid)).map_err(io_error)?;
+            *this.paid += payment.tokens as usize;
+        }
+        let end = *this.handed + buf.remaining().min(*this.paid - *this.handed);
+        buf.put_slice(&this.held[mem::replace(this.handed, end)..end]);
+        if end == this.held.len() {
+            (*this.held, *this.handed, *this.paid) = (Vec::new(), 0, 0);
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<T: AsyncWrite> AsyncWrite for Reader<T> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buf: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.project().inner.poll_write(context, buf)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.project().inner.poll_write_vectored(context, bufs)
+    }
+
+    free_write_methods!();
+}
+
+impl<T: fmt::Debug> fmt::Debug for Reader<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reader").field("inner", &self.inner).finish_non_exhaustive()
+    }
+}

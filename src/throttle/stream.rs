@@ -1,0 +1,124 @@
+//! Streams whose items are paid for before they are yielded.
+
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_core::Stream;
+
+use super::payer::Payer;
+use crate::WaitError;
+
+pin_project_lite::pin_project! {
+    /// A [`Stream`] whose items cost tokens, from [`Throttle::stream`](super::Throttle::stream) or
+    /// [`Throttle::stream_by`](super::Throttle::stream_by).
+    ///
+    /// It takes an item first and pays afterwards, so an idle stream takes nothing and the end comes
+    /// at once. The item that is being paid for stays here through any cancellation. One that
+    /// cannot be paid for comes out as an [`Unpaid`], and the stream goes on.
+    pub struct Items<S, F = fn(&<S as Stream>::Item) -> u64>
+    where
+        S: Stream,
+    {
+        #[pin]
+        inner: S,
+        cost: F,
+        payer: Payer,
+        // The next item and its cost.
+        held: Option<(S::Item, u64)>,
+        // What was paid towards an item that then failed counts for the next.
+        paid: u64,
+    }
+}
+
+impl<S: Stream, F> Items<S, F> {
+    pub(super) fn new(inner: S, cost: F, payer: Payer) -> Self {
+        Self { inner, cost, payer, held: None, paid: 0 }
+    }
+
+    accessors!(S);
+
+    /// The wrapped stream, and the item that was taken from it but not yielded yet.
+    pub fn into_parts(self) -> (S, Option<S::Item>) {
+        (self.inner, self.held.map(|(item, _)| item))
+    }
+}
+
+impl<S: Stream, F: FnMut(&S::Item) -> u64> Stream for Items<S, F> {
+    type Item = Result<S::Item, Unpaid<S::Item>>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.project();
+        let (item, cost) = match this.held.take() {
+            Some(held) => held,
+            None => {
+                let Some(item) = ready!(this.inner.poll_next(context)) else {
+                    return Poll::Ready(None);
+                };
+                let cost = (this.cost)(&item);
+                (item, cost)
+            }
+        };
+        while *this.paid < cost {
+            match this.payer.poll_pay(context, cost - *this.paid) {
+                Poll::Ready(Ok(payment)) => *this.paid += payment.tokens,
+                Poll::Ready(Err(error)) => return Poll::Ready(Some(Err(Unpaid { item, error }))),
+                Poll::Pending => {
+                    *this.held = Some((item, cost));
+                    return Poll::Pending;
+                }
+            }
+        }
+        *this.paid -= cost;
+        Poll::Ready(Some(Ok(item)))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let (least, most) = self.inner.size_hint();
+        let held = usize::from(self.held.is_some());
+        (least.saturating_add(held), most.and_then(|most| most.checked_add(held)))
+    }
+}
+
+impl<S: Stream + fmt::Debug, F> fmt::Debug for Items<S, F> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Items").field("inner", &self.inner).finish_non_exhaustive()
+    }
+}
+
+/// An item of a throttled stream that could not be paid for.
+///
+/// ```
+/// use dripgate::{Bucket, Quota};
+/// use futures_util::{StreamExt, stream};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() {
+/// let closed = Bucket::new(Quota::per_second(0));
+/// let mut jobs = closed.throttle().stream(stream::iter(["job"]));
+/// assert_eq!(jobs.next().await.unwrap().unwrap_err().item, "job");
+/// # }
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Unpaid<T> {
+    /// The item.
+    pub item: T,
+    /// Why waiting could not pay for it.
+    pub error: WaitError,
+}
+
+/// Leaves the item out, so that this is an error type whatever the item is.
+impl<T> fmt::Debug for Unpaid<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Unpaid").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Display for Unpaid<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> std::error::Error for Unpaid<T> {}
