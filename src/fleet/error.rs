@@ -102,7 +102,7 @@ impl fmt::Display for FleetError {
             Kind::ZeroTimeout => f.write_str("the Redis timeout must be above zero"),
             Kind::Login(cause) => write!(f, "Redis needs another user or password ({cause})"),
             Kind::IsCluster => {
-                f.write_str("Redis runs as a cluster; connect with StoreBuilder::cluster")
+                f.write_str("Redis redirected a key; a cluster needs StoreBuilder::cluster")
             }
             // The server's own words would name the key.
             Kind::Denied => f.write_str(

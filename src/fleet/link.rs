@@ -13,6 +13,7 @@ use redis::aio::ConnectionLike;
 use redis::cluster::{ClusterClient, ClusterClientBuilder};
 use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::SingleNodeRoutingInfo;
+use redis::io::tcp::TcpSettings;
 use redis::sentinel::SentinelClient;
 use redis::{AsyncConnectionConfig, Client, Cmd, ConnectionAddr, RedisResult, Value};
 use rustls::crypto::CryptoProvider;
@@ -110,6 +111,7 @@ impl Source {
 
     pub fn cluster(builder: ClusterClientBuilder, timeout: Duration) -> RedisResult<Self> {
         provide_crypto();
+        let builder = builder.tcp_settings(TcpSettings::default().set_nodelay(true));
         let builder = builder.retries(0).connection_timeout(NODE_TIMEOUT);
         let builder = builder.response_timeout(timeout.max(NODE_TIMEOUT));
         builder.overall_response_timeout(None).build().map(Self::Cluster)

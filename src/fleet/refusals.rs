@@ -73,7 +73,7 @@ impl Refusals {
         {
             return None;
         }
-        let refilled = entry.meter.reading(now).saturating_sub(entry.meter.reading(entry.received));
+        let refilled = entry.meter.reading(now - entry.received) - entry.meter.reading(0);
         let bucket =
             Reading { scale: entry.meter.scale, debt: entry.debt.saturating_sub(refilled) };
         let decision = bucket.judge(quota, cost, false);
@@ -123,8 +123,9 @@ impl Refusals {
 
     #[inline]
     fn is_fresh(&self, entry: &Entry, now: Tick) -> bool {
-        // A manual clock can be set back, which makes this wrap to a large number.
-        self.clock.tick_length().nanos(now.wrapping_sub(entry.ticket.sent)) < LIFETIME_NANOS
+        // A manual clock can be set back.
+        now >= entry.received
+            && self.clock.tick_length().nanos(now.wrapping_sub(entry.ticket.sent)) < LIFETIME_NANOS
     }
 
     #[inline]

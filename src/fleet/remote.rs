@@ -8,7 +8,7 @@ use std::future::Future;
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 use std::time::Duration;
 
-use redis::{ErrorKind, ServerErrorKind, Value};
+use redis::{Cmd, ErrorKind, ServerErrorKind, Value};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
@@ -64,11 +64,7 @@ impl Remote {
     ) -> Result<Arc<Self>, FleetError> {
         let trial = within(CONNECT_TIMEOUT.max(timeout), async {
             let link = source.open().await?;
-            for number in 0..TRIAL_KEYS {
-                let key = format!("{prefix}:{{{number}}}");
-                run(&*link, key.as_bytes(), Quota::per_second(1), Call::Peek).await?;
-            }
-            probe(&*link, &probe_key(&prefix, b"0")).await?;
+            try_out(&*link, &prefix).await?;
             Ok(link)
         });
         let counters = Counters::new();
@@ -214,6 +210,23 @@ async fn run(link: &dyn Link, key: &[u8], quota: Quota, call: Call) -> Result<Re
         Value::BulkString(bytes) => Reply::parse(&bytes, quota).ok_or(Kind::BadReply),
         _ => Err(Kind::BadReply),
     }
+}
+
+/// Uses everything that decisions need, on keys that do not exist.
+async fn try_out(link: &dyn Link, prefix: &str) -> Result<(), Kind> {
+    let (key, quota) = (probe_key(prefix, b"0"), Quota::per_second(1));
+    // Inside a script, a missing permission has no error code of its own. Other failures may be a
+    // proxy's, which passes scripts through but not these commands.
+    for command in [redis::cmd("TIME"), Cmd::get(&key), Cmd::del(&key)] {
+        if let Err(error @ Kind::Denied) = link.send(&command).await.map_err(Kind::from) {
+            return Err(error);
+        }
+    }
+    link.send(&Call::Peek.command(&key, quota, false)).await?;
+    for number in 0..TRIAL_KEYS {
+        run(link, &probe_key(prefix, &[b'0' + number]), quota, Call::Peek).await?;
+    }
+    probe(link, &key).await
 }
 
 /// A write that changes nothing. Unlike `PING`, it fails on a replica or a server that is full.

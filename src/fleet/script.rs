@@ -1,6 +1,7 @@
 //! What is sent to `bucket.lua`, and what its reply means.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use redis::{Cmd, Script};
 
@@ -50,10 +51,8 @@ impl Call {
             Self::Charge(tokens) => (3, 0, tokens, 0),
             Self::Refund(tokens) => (4, 0, tokens, 0),
         };
-        // In lowest terms, so that the script knows equal rates however they were written.
-        let Rate { tokens, period, burst } = quota.0;
-        let common = gcd(tokens, period);
-        let figures = [tokens / common, period / common, burst, least, most, spare];
+        let [tokens, period] = rate_as_sent(quota);
+        let figures = [tokens, period, quota.burst(), least, most, spare];
         let mut packed = [op; 49];
         for (bytes, figure) in packed[1..].chunks_exact_mut(8).zip(figures) {
             bytes.copy_from_slice(&(figure as f64).to_be_bytes());
@@ -63,6 +62,14 @@ impl Call {
         command.arg(name).arg(script).arg("1").arg(key).arg(&packed[..]);
         command
     }
+}
+
+/// The tokens and the period in lowest terms, so that the script knows equal rates however they
+/// were written, and rounded to doubles.
+fn rate_as_sent(quota: Quota) -> [u64; 2] {
+    let Rate { tokens, period, .. } = quota.0;
+    let common = gcd(tokens, period);
+    [tokens, period].map(|figure| (figure / common) as f64 as u64)
 }
 
 fn gcd(a: u64, b: u64) -> u64 {
@@ -83,12 +90,13 @@ impl Reply {
         let (&[granted, owed, part, tokens, period], []) = bytes.as_chunks() else { return None };
         let [granted, owed, part, tokens, period] =
             [granted, owed, part, tokens, period].map(|bytes| f64::from_be_bytes(bytes) as u64);
-        let rate = Quota::new(tokens, std::time::Duration::from_nanos(period)).ok()?;
-        let scale = Scale::new(match rate.with_burst(quota.burst()) {
-            same if same == quota => quota.0,
+        let rate = if [tokens, period] == rate_as_sent(quota) {
+            quota
+        } else {
             // The old burst is not stored. It only sizes the units, and the debt does that too.
-            old => old.with_burst(owed).0,
-        });
+            Quota::new(tokens, Duration::from_nanos(period)).ok()?.with_burst(owed)
+        };
+        let scale = Scale::new(rate.0);
         let refilled = u128::from(part) * u128::from(scale.unit.get()) / u128::from(period);
         let debt = scale.charged(0, owed).saturating_sub(refilled as u64);
         Some(Self { granted, before: Reading { scale, debt } })

@@ -128,7 +128,7 @@ impl StoreBuilder {
         self.start(Source::single(client)).await
     }
 
-    /// Connects to a cluster. The builder's retries and timeouts are replaced.
+    /// Connects to a cluster. The builder's retries, timeouts and TCP settings are replaced.
     ///
     /// # Errors
     ///

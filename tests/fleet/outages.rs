@@ -1,0 +1,170 @@
+//! A server that is slow, gone or unable to write.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use dripgate::Refusal;
+use dripgate::fleet::redis::Client;
+use dripgate::fleet::{Outage, Store};
+use tokio::task::JoinSet;
+
+use crate::relay::Relay;
+use crate::server::{Server, patient};
+use crate::support::*;
+
+async fn hasty(url: &str) -> Store {
+    Store::builder().timeout(TIMEOUT).connect(url).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_flushed_script_is_loaded_again() {
+    let server = Server::start();
+    let store = server.store().await;
+    let limiter = node(&store, slow(5)).build();
+    assert_allowed(limiter.check_n("a", 2).await, 3);
+    server.run::<()>(&["SCRIPT", "FLUSH"]);
+    assert_allowed(limiter.check("a").await, 2);
+    assert_eq!(store.stats().errors, 0);
+}
+
+#[tokio::test]
+async fn a_call_that_timed_out_is_never_sent_again() {
+    let server = Server::start();
+    let relay = Relay::to(&server).await;
+    let store = hasty(&relay.url).await;
+    let limiter = node(&store, slow(5)).build();
+    let before = server.script_calls();
+
+    relay.hold_replies(true);
+    let decision = limiter.check("a").await;
+    assert!(decision.is_allowed() && decision.is_fallback());
+    relay.hold_replies(false);
+    until("the node asks again", || store.is_available()).await;
+    assert_eq!(server.script_calls() - before, 1);
+    assert_allowed(limiter.check("a").await, 3);
+}
+
+#[tokio::test]
+async fn after_one_timeout_no_request_waits() {
+    let server = Server::start();
+    let store = hasty(&server.url()).await;
+    let limiter = node(&store, slow(5)).build();
+    server.freeze();
+    assert!(limiter.claim("a", 1).try_check().await.unwrap_err().is_timeout());
+    for _ in 0..100 {
+        assert!(futures_util::poll!(Box::pin(limiter.check("a"))).is_ready());
+    }
+    let stats = store.stats();
+    assert_eq!((stats.calls, stats.errors, stats.outages, stats.fallbacks), (1, 1, 1, 100));
+}
+
+#[tokio::test]
+async fn each_policy_decides_in_its_own_way() {
+    let mut server = Server::start();
+    let store = server.store().await;
+    server.kill();
+    let (exhausted, unavailable) = (Some(Refusal::Exhausted), Some(Refusal::Unavailable));
+    for (policy, expected) in [
+        (Outage::default(), [None, None, exhausted]),
+        (Outage::Refuse, [unavailable; 3]),
+        (Outage::Allow, [None; 3]),
+    ] {
+        let limiter = node(&store, slow(2)).on_outage(policy).build();
+        for refusal in expected {
+            for decision in [limiter.peek("a").await, limiter.check("a").await] {
+                assert_eq!((decision.refusal(), decision.is_fallback()), (refusal, true));
+                assert_eq!(decision.retry_after().is_some(), refusal.is_some());
+            }
+        }
+        assert_eq!(limiter.check_n("a", 3).await.refusal(), Some(Refusal::TooLarge));
+    }
+}
+
+#[tokio::test]
+async fn every_verb_works_on_the_outage_buckets() {
+    let mut server = Server::start();
+    let limiter = node(&server.store().await, slow(5)).max_local_keys(1).build();
+    server.kill();
+    assert!(limiter.charge("a", 4).await.is_err());
+    assert!(limiter.refund("a", 1).await.is_err());
+    assert_eq!(limiter.peek("a").await.remaining(), 2);
+    assert_eq!(limiter.check_with("a", slow(10), 1).await.remaining(), 6);
+    assert_eq!(limiter.check("b").await.refusal(), Some(Refusal::AtCapacity));
+    assert!(limiter.reset("a").await.is_err());
+    assert_eq!(limiter.peek("a").await.remaining(), 5);
+}
+
+#[tokio::test]
+async fn a_server_that_cannot_write_is_one_outage() {
+    let server = Server::start();
+    let store = server.store().await;
+    let limiter = node(&store, slow(5)).build();
+    server.run::<()>(&["CONFIG", "SET", "min-replicas-to-write", "1"]);
+    assert!(limiter.check("a").await.is_fallback());
+    let rejected = || {
+        let info: String = server.run(&["INFO", "errorstats"]);
+        let count = info.lines().find_map(|line| line.strip_prefix("errorstat_NOREPLICAS:count="));
+        count.map_or(0, |count| count.parse().unwrap())
+    };
+    until("probes have failed", || rejected() >= 5).await;
+    assert!(!store.is_available());
+    server.run::<()>(&["CONFIG", "SET", "min-replicas-to-write", "0"]);
+    until("the node asks again", || store.is_available()).await;
+    assert_allowed(limiter.check("a").await, 4);
+    assert_eq!(store.stats().outages, 1);
+}
+
+#[tokio::test]
+async fn a_users_connection_manager_comes_back_too() {
+    let mut server = Server::start();
+    let manager = Client::open(server.url()).unwrap().get_connection_manager().await.unwrap();
+    let store = patient().connection(manager).await.unwrap();
+    let limiter = node(&store, slow(5)).build();
+    server.restart();
+    assert!(limiter.check("a").await.is_fallback());
+    until("the node asks again", || store.is_available()).await;
+    assert_allowed(limiter.check("a").await, 4);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn decisions_go_on_through_a_freeze_a_kill_and_a_restart() {
+    const BURST: u64 = 50;
+    let mut server = Server::start();
+    let store = hasty(&server.url()).await;
+    // Decisions by the server, then by the policy; and admissions of the key that is flooded.
+    let counts = Arc::new([0, 0, 0].map(AtomicU64::new));
+    let mut load = JoinSet::new();
+    for leases in [0, 100] {
+        let limiter = node(&store, slow(1 << 30)).leases(leases).build();
+        for _ in 0..8 {
+            let (limiter, counts) = (limiter.clone(), Arc::clone(&counts));
+            load.spawn(async move {
+                loop {
+                    let decision = limiter.check("busy").await;
+                    assert!(decision.is_allowed());
+                    counts[usize::from(decision.is_fallback())].fetch_add(1, Relaxed);
+                    let limited = limiter.check_with("limited", slow(BURST), 1).await;
+                    counts[2].fetch_add(limited.is_allowed().into(), Relaxed);
+                    tokio::time::sleep(millis(5)).await;
+                }
+            });
+        }
+    }
+    let more = async |which: usize| {
+        let target = counts[which].load(Relaxed) + 500;
+        until("more decisions are made", || counts[which].load(Relaxed) > target).await;
+    };
+    more(0).await;
+    server.freeze();
+    more(1).await;
+    server.thaw();
+    more(0).await;
+    server.kill();
+    more(1).await;
+    server.restart();
+    more(0).await;
+    assert!(load.try_join_next().is_none(), "a task panicked");
+    // A burst from each life of the server, and one from each limiter's outage bucket.
+    assert!((BURST..=4 * BURST).contains(&counts[2].load(Relaxed)));
+    assert!(store.stats().outages >= 2);
+}
