@@ -65,8 +65,8 @@ fn run(args: &Args, stdin: impl Read, out: impl Write, warnings: impl Write) -> 
     let traffic = traffic.map_err(|error| format!("cannot read {name}: {error}"))?;
     if traffic.requests.is_empty() {
         return Err(format!(
-            "{name} has no readable line. A line looks like this:\n  {}\n\
-             Unpack a compressed log first: zcat access.log.gz | replay - 10/min",
+            "{name} has no readable line: it is empty, compressed (pipe it through zcat) or not \
+             in a format like `{}`",
             entry::EXAMPLE
         ));
     }
