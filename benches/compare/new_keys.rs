@@ -9,8 +9,8 @@ use crate::harness::keys::{Key, ipv4, scatter};
 use crate::harness::{median, time_threads};
 use crate::table::{Table, threads_label};
 
-/// The keys in debt at once, with each in debt for 50 ms, at 30 million a second.
-const CAPACITY: usize = 1_500_000;
+/// The keys in debt at once, with each in debt for 50 ms, at 20 million a second.
+const CAPACITY: usize = 1_000_000;
 
 /// Long enough for several clean-ups.
 const SPELL: Duration = Duration::from_millis(300);

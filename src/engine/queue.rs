@@ -77,10 +77,10 @@ impl Queue {
         stripe.busy.load(Ordering::Relaxed).then_some(stripe)
     }
 
-    /// False if nobody is waiting for this key.
+    /// Whether anybody is waiting for this key. It takes a lock only if the key's stripe is in use.
     #[inline]
-    pub fn may_have_waiters(&self, hash: u64) -> bool {
-        self.busy_stripe(hash).is_some()
+    pub fn has_waiters(&self, hash: u64) -> bool {
+        self.busy_stripe(hash).is_some_and(|stripe| stripe.lock().contains_key(&hash))
     }
 
     /// Joins the back of the key's line.

@@ -47,7 +47,7 @@ use super::meter::Meter;
 use super::scale::Step;
 use super::time::{Now, Time, saturate};
 use super::word::{Ask, Mode, Seen, Word, retry};
-use crate::sync::{AtomicU64, Ordering, fence, large_slice, prefetch};
+use crate::sync::{AtomicU64, Ordering, equal_bits, fence, large_slice, prefetch};
 
 /// The slot belongs to an insert that cannot finish (yet). Only its owner writes it.
 const CLAIMED: Seen = Seen::BLANK.marked();
@@ -77,45 +77,24 @@ impl<const SLOTS: usize> Group<SLOTS> {
     }
 
     #[inline(always)]
-    fn prefetch(&self) {
-        prefetch(&self.prints);
-        prefetch(&self.words);
-    }
-
-    #[inline(always)]
     fn slot(&self, index: usize) -> Slot<'_> {
         Slot { print: &self.prints[index], word: &self.words[index] }
     }
 
-    /// A slot with this fingerprint. No branch depends on which, since that cannot be predicted.
-    #[inline(always)]
-    fn find(&self, print: u64) -> Option<Slot<'_>> {
-        let mut found = SLOTS;
-        for (index, held) in self.prints.iter().enumerate() {
-            let is_match = held.load(Ordering::Relaxed) == print;
-            found = std::hint::select_unpredictable(is_match, index, found);
-        }
-        (found < SLOTS).then(|| self.slot(found))
-    }
-
-    /// Every slot with this fingerprint.
+    /// Every slot with this fingerprint. No branch depends on which, since that cannot be predicted.
     #[inline(always)]
     fn matching(&self, print: u64) -> Slots<'_, SLOTS> {
-        self.select(self.prints.iter().map(|held| held.load(Ordering::Relaxed) == print))
+        Slots { group: self, bits: equal_bits(&self.prints, print) }
     }
 
     /// The slots that are free at the reading `now`.
     #[inline(always)]
     fn free(&self, now: u64) -> Slots<'_, SLOTS> {
-        self.select(self.words.iter().map(|word| is_free(word.load(), now)))
-    }
-
-    #[inline(always)]
-    fn select(&self, flags: impl DoubleEndedIterator<Item = bool>) -> Slots<'_, SLOTS> {
-        let (bits, count) = flags.rev().fold((0, 0), |(bits, count), flag| {
-            (2 * bits + u32::from(flag), count + u32::from(flag))
-        });
-        Slots { group: self, bits, count }
+        let words = self.words.iter().rev();
+        Slots {
+            group: self,
+            bits: words.fold(0, |bits, word| 2 * bits + u32::from(word.load().is_idle(now))),
+        }
     }
 }
 
@@ -123,8 +102,6 @@ impl<const SLOTS: usize> Group<SLOTS> {
 struct Slots<'t, const SLOTS: usize> {
     group: &'t Group<SLOTS>,
     bits: u32,
-    /// How many there were at first. Baseline x86_64 has no instruction to count bits.
-    count: u32,
 }
 
 impl<'t, const SLOTS: usize> Iterator for Slots<'t, SLOTS> {
@@ -136,11 +113,6 @@ impl<'t, const SLOTS: usize> Iterator for Slots<'t, SLOTS> {
         self.bits &= self.bits - 1;
         Some(self.group.slot(index % SLOTS))
     }
-}
-
-#[inline(always)]
-fn is_free(seen: Seen, now: u64) -> bool {
-    !seen.is_marked() & (seen.full_at() <= now)
 }
 
 #[derive(Clone, Copy)]
@@ -191,10 +163,10 @@ impl<const SLOTS: usize> Table<SLOTS> {
 
     #[inline(always)]
     fn hit(&self, print: u64) -> Option<(Slot<'_>, Seen)> {
-        let slot = self.first(print).find(print).or_else(|| {
+        let slot = self.first(print).matching(print).next().or_else(|| {
             let second = self.second(print);
             prefetch(&second.words);
-            second.find(print)
+            second.matching(print).next()
         });
         slot?.bucket_of(print)
     }
@@ -212,13 +184,20 @@ impl<const SLOTS: usize> Table<SLOTS> {
         self.decide_again(print, ask, time)
     }
 
-    /// Takes each `(hash, cost)` of a run of at most [`RUN`], in order. The cache misses overlap,
-    /// and one reading of the clock serves every word that was loaded before it.
+    /// Starts loading the first group of the key with this hash.
+    #[inline(always)]
+    pub fn prefetch(&self, hash: u64) {
+        let group = self.first(fingerprint(hash));
+        prefetch(&group.prints);
+        prefetch(&group.words);
+    }
+
+    /// Takes each `(hash, cost)` of a run of at most [`RUN`], in order. Prefetch them first.
+    /// One reading of the clock serves every word that was loaded before it.
     #[inline]
     pub fn take_run(&self, run: &[(u64, u64)], time: &impl Time, mut each: impl FnMut(Step, u64)) {
-        for &(hash, _) in run {
-            self.first(fingerprint(hash)).prefetch();
-        }
+        // A copy, so that the compiler works out the reading once and not after every CAS.
+        let meter = self.meter.clone();
         let mut hits = [None; RUN];
         for (hit, &(hash, _)) in hits.iter_mut().zip(run) {
             *hit = self.hit(fingerprint(hash));
@@ -228,7 +207,7 @@ impl<const SLOTS: usize> Table<SLOTS> {
             let print = fingerprint(hash);
             if let Some((slot, before)) = hit
                 && let Some((_, seen)) = slot.bucket_of(print)
-                && let Some(step) = slot.word.attempt_in_run(before, seen, now, &self.meter, cost)
+                && let Some(step) = slot.word.attempt_in_run(before, seen, now, &meter, cost)
             {
                 each(step, cost);
             } else {
@@ -269,9 +248,9 @@ impl<const SLOTS: usize> Table<SLOTS> {
     /// Prefers the first group, so that most hits touch only that one, until it is nearly full.
     fn free_slot(&self, print: u64, now: u64) -> Option<Slot<'_>> {
         let mut free = self.first(print).free(now);
-        if free.count <= 2 {
+        if free.bits.count_ones() <= 2 {
             let second = self.second(print).free(now);
-            if second.count > free.count {
+            if second.bits.count_ones() > free.bits.count_ones() {
                 free = second;
             }
         }
@@ -288,7 +267,7 @@ impl<const SLOTS: usize> Table<SLOTS> {
         time: &impl Time,
     ) -> Option<Step> {
         let old = slot.word.load();
-        if !is_free(old, then) || !slot.word.replace(old, CLAIMED) {
+        if !old.is_idle(then) || !slot.word.replace(old, CLAIMED) {
             return None;
         }
         slot.print.store(print, Ordering::Relaxed);

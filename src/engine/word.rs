@@ -105,6 +105,13 @@ impl Seen {
         self.0 as i64 > 0
     }
 
+    /// Unmarked, and full at the reading `now`.
+    #[inline(always)]
+    pub fn is_idle(self, now: u64) -> bool {
+        // A marked word is above every reading.
+        self.0 <= now
+    }
+
     /// The reading at which the bucket is full, whatever the mark.
     #[inline(always)]
     pub fn full_at(self) -> u64 {

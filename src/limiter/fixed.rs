@@ -148,19 +148,16 @@ impl<K> FixedLimiter<K> {
     {
         let Shared { table, clock, allow_at_capacity, .. } = &*self.shared;
         let mut index = 0;
-        in_runs::<RUN, _>(
-            requests.into_iter().map(|(key, cost)| (self.key(key).hash, cost)),
-            |run| {
-                table.take_run(run, clock, |step, cost| {
-                    each(
-                        index,
-                        Decision::new(table.meter.scale, step)
-                            .or_untracked(*allow_at_capacity, cost),
-                    );
-                    index += 1;
-                });
-            },
-        );
+        let hashes = requests.into_iter().map(|(key, cost)| (self.key(key).hash, cost));
+        in_runs::<RUN, _>(hashes.inspect(|&(hash, _)| table.prefetch(hash)), |run| {
+            table.take_run(run, clock, |step, cost| {
+                each(
+                    index,
+                    Decision::new(table.meter.scale, step).or_untracked(*allow_at_capacity, cost),
+                );
+                index += 1;
+            });
+        });
     }
 
     /// Tells whether one token is there. It takes nothing and never adds the key.

@@ -1,6 +1,7 @@
 //! What the engine needs from the machine and from other crates. `loom-tests` has its own version.
 
 mod memory;
+mod scan;
 mod shards;
 
 pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering, fence};
@@ -9,4 +10,5 @@ pub use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 pub use crossbeam_utils::{Backoff, CachePadded};
 
 pub use self::memory::{large_slice, prefetch};
+pub use self::scan::equal_bits;
 pub use self::shards::{Collector, Guard, Linked, Shards};

@@ -3,11 +3,18 @@
 //! The caller hashes a key once. The high half of the hash chooses the shard, and the low half is
 //! stored with the key and places it there. So a resize or an eviction runs none of the key's own
 //! code, which could be slow or panic half-way.
+//!
+//! papaya probes at most `5 × log2(slots)` slots, and allocates tables without end if more keys
+//! than that hash alike, as they can when a `Hash` skips part of its key. So further keys are
+//! stored under the hash plus a *salt*, and a lookup that misses tries each salt in use.
 
 use std::borrow::Borrow;
+use std::cell::Cell;
 use std::hash::{BuildHasherDefault, Hash, Hasher};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock, PoisonError};
 
+use crossbeam_utils::sync::ShardedLock;
 use papaya::{Compute, Equivalent, HashMap, Operation, ResizeMode};
 use seize::Guard as _;
 
@@ -16,8 +23,8 @@ use super::prefetch;
 /// Retired objects that a thread collects before it frees them. Each batch costs a `membarrier`.
 const BATCH: usize = 256;
 
-/// The keys in a table of 8,192 slots at 75%.
-const SMALL_SHARD: usize = 6_144;
+/// The most keys that are stored under one hash. Chance alone practically never brings a fourth.
+const MAX_ALIKE: usize = 3;
 
 /// Decides when an unlinked entry can be freed.
 pub struct Collector(Arc<seize::Collector>);
@@ -59,8 +66,17 @@ impl<K, V> Copy for Linked<'_, K, V> {}
 
 impl<'g, K, V> Linked<'g, K, V> {
     #[inline(always)]
-    pub fn key(self) -> &'g K {
-        &self.key.key
+    fn prefetch(&self) {
+        prefetch(self.key);
+        prefetch(self.value);
+    }
+
+    #[inline(always)]
+    pub fn is<Q: Eq + ?Sized>(self, key: &Q) -> bool
+    where
+        K: Borrow<Q>,
+    {
+        self.key.is(key)
     }
 
     #[inline(always)]
@@ -77,6 +93,10 @@ type Shard<K, V> = HashMap<Stored<K>, V, BuildHasherDefault<Prehashed>>;
 pub struct Shards<K, V> {
     maps: Box<[OnceLock<Shard<K, V>>]>,
     collector: Arc<seize::Collector>,
+    /// The highest salt that a key has been stored with. Raised before that key is linked.
+    last_salt: AtomicU32,
+    /// Shared by all inserts, until salts are in use and they have to take turns.
+    placing: ShardedLock<()>,
 }
 
 impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
@@ -84,6 +104,8 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
         Self {
             maps: (0..count).map(|_| OnceLock::new()).collect(),
             collector: Arc::clone(&collector.0),
+            last_salt: AtomicU32::new(0),
+            placing: ShardedLock::new(()),
         }
     }
 
@@ -111,7 +133,23 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
         K: Borrow<Q>,
         Q: Eq + ?Sized,
     {
-        self.find(hash, |stored| stored.key.borrow() == key, guard)
+        let is_key = |stored: &Stored<K>| stored.is(key);
+        self.find(hash, is_key, guard).or_else(|| match self.last_salt.load(Ordering::Acquire) {
+            0 => None,
+            last => self.find_salted(hash, last, is_key, guard),
+        })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn find_salted<'g>(
+        &self,
+        hash: u64,
+        last: u32,
+        test: impl Fn(&Stored<K>) -> bool,
+        guard: &'g Guard<'_>,
+    ) -> Option<Linked<'g, K, V>> {
+        (1..=last).find_map(|salt| self.find(salted(hash, salt), &test, guard))
     }
 
     #[inline(always)]
@@ -127,34 +165,76 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
     }
 
     /// Starts loading the entry that the key with this hash most likely has, without waiting to
-    /// compare keys. `None` means that it has none.
+    /// compare keys.
     #[inline(always)]
     pub fn guess<'g>(&self, hash: u64, guard: &'g Guard<'_>) -> Option<Linked<'g, K, V>> {
-        let linked = self.find(hash, |_| true, guard)?;
-        prefetch(linked.key);
-        prefetch(linked.value);
-        Some(linked)
+        self.find(hash, |_| true, guard).inspect(Linked::prefetch)
     }
 
-    /// Grows the shard before papaya would, which is when probes have become long.
+    /// Keeps the shard's table under half full. papaya alone waits until probes have become long.
     #[cold]
     pub fn grow_early(&self, shard: usize, guard: &Guard<'_>) {
         if let Some(map) = self.maps[shard].get() {
-            // `reserve` keeps a table under 75% full. Small ones are cheap to keep under 50%.
-            map.reserve((map.len() / 2).min(SMALL_SHARD.saturating_sub(map.len())), &guard.0);
+            // `reserve` itself aims at three quarters.
+            map.reserve(map.len() / 2, &guard.0);
+        }
+    }
+
+    /// Halves the table of a shard that once had `peak` keys and now has under an eighth of them.
+    ///
+    /// papaya has no call for this. It halves a table that empty when an insert runs out of probes,
+    /// and it never reuses a slot, so a short run of fillers under one hash brings that about. They
+    /// borrow their key from `like`, and no lookup or walk ever gives one.
+    #[cold]
+    pub fn halve(
+        &self,
+        shard: usize,
+        peak: usize,
+        like: Linked<'_, K, V>,
+        value: impl Fn() -> V,
+        guard: &Guard<'_>,
+    ) {
+        let Some(map) = self.maps[shard].get() else { return };
+        for _ in 0..=5 * (4 * peak + 1).ilog2() + 1 {
+            _ = map.try_insert(
+                Stored { hash: 0, is_filler: true, key: like.key.key.clone() },
+                value(),
+                &guard.0,
+            );
+            map.remove(&Sought(0, |stored: &Stored<K>| stored.is_filler), &guard.0);
         }
     }
 
     /// Links a new entry, unless the key has one.
     #[inline]
-    pub fn insert<'g>(
-        &self,
-        hash: u64,
-        key: K,
-        value: V,
-        guard: &'g Guard<'_>,
-    ) -> Option<Linked<'g, K, V>> {
-        self.write(hash, key, value, guard, |held| held.is_none())
+    pub fn insert<'g>(&self, hash: u64, key: K, value: V, guard: &'g Guard<'_>) -> Option<&'g V> {
+        let link =
+            |hash, key| self.open(hash).try_insert(Stored::new(hash, key), value, &guard.0).ok();
+        // Only a key's `Eq` or `Drop` can poison the lock, and neither leaves anything half done.
+        let shared = self.placing.read().unwrap_or_else(PoisonError::into_inner);
+        if self.last_salt.load(Ordering::Acquire) == 0 && self.count_alike(hash, guard) < MAX_ALIKE
+        {
+            return link(hash, key);
+        }
+        drop(shared);
+        let _alone = self.placing.write().unwrap_or_else(PoisonError::into_inner);
+        if self.get(hash, &key, guard).is_some() {
+            return None;
+        }
+        let salt = (0..).find(|&salt| self.count_alike(salted(hash, salt), guard) < MAX_ALIKE)?;
+        self.last_salt.fetch_max(salt, Ordering::Release);
+        link(salted(hash, salt), key)
+    }
+
+    #[inline]
+    fn count_alike(&self, hash: u64, guard: &Guard<'_>) -> usize {
+        let alike = Cell::new(0);
+        let count = |stored: &Stored<K>| {
+            alike.set(alike.get() + usize::from(stored.hash == hash as u32));
+            false
+        };
+        self.find(hash, count, guard);
+        alike.get()
     }
 
     /// Links an entry in place of any that the key has.
@@ -162,38 +242,22 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
     where
         V: Clone,
     {
-        let key = Stored { hash: hash as u32, key };
+        let key = Stored::new(hash, key);
         self.open(hash).update_or_insert(key, |_| value.clone(), value.clone(), &guard.0)
     }
 
     /// Links an entry in place of `old`, unless that very entry has gone.
     pub fn replace(&self, hash: u64, old: Linked<'_, K, V>, value: V, guard: &Guard<'_>) -> bool {
-        let is_old = |held: Option<&V>| held.is_some_and(|held| std::ptr::eq(held, old.value));
-        self.write(hash, old.key.key.clone(), value, guard, is_old).is_some()
-    }
-
-    #[inline]
-    fn write<'g>(
-        &self,
-        hash: u64,
-        key: K,
-        value: V,
-        guard: &'g Guard<'_>,
-        accept: impl Fn(Option<&V>) -> bool,
-    ) -> Option<Linked<'g, K, V>> {
-        // If papaya asks twice, the value may be gone. That counts as a lost race.
         let mut value = Some(value);
-        let decide =
-            |held: Option<(_, &V)>| match value.take_if(|_| accept(held.map(|(_, held)| held))) {
-                Some(value) => Operation::Insert(value),
-                None => Operation::Abort(()),
-            };
-        match self.open(hash).compute(Stored { hash: hash as u32, key }, decide, &guard.0) {
-            Compute::Inserted(key, value) | Compute::Updated { new: (key, value), .. } => {
-                Some(Linked { key, value })
-            }
-            Compute::Removed(..) | Compute::Aborted(()) => None,
-        }
+        let decide = |held: Option<(_, &V)>| {
+            let is_old = held.is_some_and(|(_, held)| std::ptr::eq(held, old.value));
+            // If papaya asks twice, the value is gone. That counts as a lost race.
+            value.take_if(|_| is_old).map_or(Operation::Abort(()), Operation::Insert)
+        };
+        matches!(
+            self.open(hash).compute(old.key.clone(), decide, &guard.0),
+            Compute::Updated { .. }
+        )
     }
 
     /// Unlinks `entry`, unless that very entry has gone.
@@ -206,8 +270,7 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
         map.is_some_and(|map| matches!(map.remove_if(&same_key, is_entry, &guard.0), Ok(Some(_))))
     }
 
-    /// Every entry that the shard has for the whole of the walk, and perhaps others.
-    pub fn iter<'g>(
+    fn entries<'g>(
         &self,
         shard: usize,
         guard: &'g Guard<'_>,
@@ -216,15 +279,60 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
         entries.into_iter().flatten().map(|(key, value)| Linked { key, value })
     }
 
+    /// Every entry that the shard has for the whole of the iteration, and perhaps others.
+    pub fn iter<'g>(
+        &self,
+        shard: usize,
+        guard: &'g Guard<'_>,
+    ) -> impl Iterator<Item = Linked<'g, K, V>> {
+        self.entries(shard, guard).filter(|linked| !linked.key.is_filler)
+    }
+
+    /// [`Self::iter`] for a long walk: each entry is fetched from memory well before it is given.
+    pub fn walk<'g>(
+        &self,
+        shard: usize,
+        guard: &'g Guard<'_>,
+    ) -> impl Iterator<Item = Linked<'g, K, V>> {
+        let mut entries = self.entries(shard, guard).inspect(Linked::prefetch).fuse();
+        let mut ahead: [_; 16] = std::array::from_fn(|_| entries.next());
+        (0..ahead.len())
+            .cycle()
+            .map_while(move |turn| std::mem::replace(&mut ahead[turn], entries.next()))
+            .filter(|linked| !linked.key.is_filler)
+    }
+
     pub fn len(&self, shard: usize) -> usize {
         self.maps[shard].get().map_or(0, HashMap::len)
     }
 }
 
-#[derive(PartialEq, Eq)]
+/// The same shard, and another place in it.
+fn salted(hash: u64, salt: u32) -> u64 {
+    hash ^ u64::from(salt.wrapping_mul(0x9e37_79b9))
+}
+
+#[derive(Clone, PartialEq, Eq)]
 struct Stored<K> {
     hash: u32,
+    /// See [`Shards::halve`].
+    is_filler: bool,
     key: K,
+}
+
+impl<K> Stored<K> {
+    #[inline(always)]
+    fn new(hash: u64, key: K) -> Self {
+        Self { hash: hash as u32, is_filler: false, key }
+    }
+
+    #[inline(always)]
+    fn is<Q: Eq + ?Sized>(&self, key: &Q) -> bool
+    where
+        K: Borrow<Q>,
+    {
+        !self.is_filler && self.key.borrow() == key
+    }
 }
 
 impl<K> Hash for Stored<K> {

@@ -78,7 +78,7 @@ impl<'a, L: OpenStore<Q>, Q: ?Sized> Waiter<'a, L, Q> {
     /// Ends the wait if it needs no line or has no hope, and otherwise joins the line.
     fn join(&self, waker: &Waker) -> ControlFlow<Result<Decision, WaitError>, (Place<'a>, Tick)> {
         let Claim { limiter, key, cost, .. } = self.claim;
-        let standing = if limiter.queue().may_have_waiters(key.hash) {
+        let standing = if limiter.queue().has_waiters(key.hash) {
             let probe = self.claim.ask(Ask::probe(cost));
             if probe.is_allowed() { probe } else { refused(probe)? }
         } else {

@@ -17,11 +17,23 @@ pub fn must_stay(debt: u64, old: &Scale, new: &Scale) -> bool {
 pub fn preview(debt: u64, old: &Scale, new: &Scale, cost: u64) -> Step {
     if must_stay(debt, old, new) {
         let excess = debt - old.import_down(new.capacity(), new);
-        return new.judge(new.capacity() + new.units_lasting(excess, old), cost, false);
+        let debt = new.capacity() + new.units_lasting(excess + lost_in_moving(old), old);
+        return new.judge(debt, cost, false);
     }
     let mut step = new.judge(new.import_up(debt, old), cost, false);
-    if step.verdict == Verdict::Exhausted && new.rate.is_faster_than(&old.rate) {
-        step.detail = new.units_lasting(old.import_up(step.detail, new), old);
+    if step.verdict == Verdict::Exhausted {
+        if new.rate.is_faster_than(&old.rate) {
+            step.detail = new.units_lasting(old.import_up(step.detail, new), old);
+        }
+        if lost_in_moving(old) > 0 {
+            step.detail = step.detail.saturating_add(new.units_lasting(1, old));
+        }
     }
     step
+}
+
+/// The units of refill that a key can lose by moving off `old`: the one that was under way. It
+/// matters only where units are coarser than a nanosecond.
+fn lost_in_moving(old: &Scale) -> u64 {
+    old.duration(1).is_some_and(|unit| unit.as_nanos() > 1).into()
 }

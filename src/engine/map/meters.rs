@@ -51,16 +51,23 @@ impl Meters {
         }
     }
 
-    /// Whether `meter` is for `rate`, or for the limiter's rate if there is none.
+    /// The meter, if it is for `rate`, or for the limiter's rate if there is none.
+    ///
+    /// The usual case is a branch of its own, so that the CPU can work out the reading while the
+    /// entry is still on its way from memory.
     #[inline(always)]
-    pub fn serves(&self, meter: &Meter, rate: Option<&Rate>, guard: &Guard<'_>) -> bool {
-        match rate {
-            Some(rate) => meter.scale.rate == *rate,
-            None => {
-                let current = self.get(self.current(guard));
-                std::ptr::eq(meter, current) || meter.scale.rate == current.scale.rate
-            }
+    pub fn serving<'g>(
+        &'g self,
+        meter: &'g MeterRef,
+        rate: Option<&Rate>,
+        guard: &Guard<'_>,
+    ) -> Option<&'g Meter> {
+        if rate.is_none() && meter.is_none() && !self.changed.load(Ordering::Acquire) {
+            return Some(&self.first);
         }
+        let meter = self.get(meter);
+        let rate = rate.unwrap_or_else(|| &self.get(self.current(guard)).scale.rate);
+        (meter.scale.rate == *rate).then_some(meter)
     }
 
     /// A meter for `rate`, or for the limiter's rate if there is none.

@@ -7,10 +7,10 @@
 //! value is the key's final state on that entry.
 //!
 //! **Roles.**
-//! - *Check, refund, charge, reset:* find the entry and run the ordinary attempt on its word. They
-//!   take effect as any word's do.
-//! - *Insert:* link a blank word, then do the same. A blank word is always judged with an ordered
-//!   reading, which is later than the eviction that made room for it.
+//! - *Check* (`decide.rs`) and *refund, charge, reset* (`change.rs`): find the entry and run the
+//!   ordinary attempt on its word. They take effect as any word's do.
+//! - *Insert:* link a blank word, then read the clock and CAS it like any other. A blank word is
+//!   always judged with an ordered reading, which is later than the key's last eviction.
 //! - *Evict* (`sweep.rs`): retire an idle word, then unlink that same entry, never the key.
 //! - *Change of quota:* retire the word, then replace that same entry with one that carries the
 //!   debt over to the new meter and has the caller's own request in it. That request takes effect
@@ -36,6 +36,8 @@
 //! Models: `loom-tests/src/models/map.rs`.
 
 pub mod carry;
+mod change;
+mod decide;
 mod meters;
 mod room;
 mod sweep;
@@ -45,10 +47,9 @@ use std::borrow::Borrow;
 use self::meters::{MeterRef, Meters};
 use self::room::Room;
 use self::sweep::Sweeper;
-use super::meter::{Meter, Outcome, Taken};
-use super::scale::{Rate, Step};
-use super::time::{Now, Tick, TickLength, Time};
-use super::word::{Ask, Mode, Seen, Word, retry};
+use super::scale::Rate;
+use super::time::{Tick, TickLength, Time};
+use super::word::{Seen, Word};
 use crate::sync::{Collector, Guard, Linked, Shards};
 
 /// Keys that a batch looks up together.
@@ -119,159 +120,54 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         }
     }
 
-    /// Decides for `key` under `rate`, or under the limiter's rate if there is none.
     #[inline(always)]
-    pub fn decide<Q>(
-        &self,
-        key: Key<'_, Q>,
-        rate: Option<&Rate>,
-        ask: Ask,
-        time: &impl Time,
-    ) -> Outcome
+    fn find<'g, Q>(&self, key: Key<'_, Q>, guard: &'g Guard<'_>) -> Option<Linked<'g, K, Entry>>
     where
         K: Borrow<Q>,
-        Q: Eq + ToOwned<Owned = K> + ?Sized,
+        Q: Eq + ?Sized,
     {
-        let guard = self.collector.pin();
-        if let Some(entry) = self.shards.get(key.hash, key.key, &guard).map(Linked::value)
-            && let Some((seen, meter)) = self.usable(entry, rate, &guard)
-            && let Some(step) = entry.word.attempt(seen, Now::quick(time), meter, ask)
-        {
-            return Outcome { scale: meter.scale, step };
-        }
-        self.decide_again(key, rate, ask, time, &guard)
+        self.shards.get(key.hash, key.key, guard)
     }
 
-    /// Takes each `(key, cost)` of a run of at most [`RUN`], in order. The cache misses overlap,
-    /// and one guard and one reading of the clock serve the whole run.
+    /// Whether a key that was not found has room. `None` means look it up again, because the last
+    /// room has just gone to this very key.
     #[inline]
-    pub fn take_run<Q>(
-        &self,
-        run: &[(Key<'_, Q>, u64)],
-        time: &impl Time,
-        mut each: impl FnMut(Outcome, u64),
-    ) where
-        K: Borrow<Q>,
-        Q: Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        let guard = self.collector.pin();
-        // Each pass starts the cache misses that the next one needs.
-        let mut likely = [None; RUN];
-        for (likely, (key, _)) in likely.iter_mut().zip(run) {
-            *likely = self.shards.guess(key.hash, &guard);
-        }
-        let mut hits = [None; RUN];
-        for ((hit, likely), (key, _)) in hits.iter_mut().zip(likely).zip(run) {
-            let linked = match likely {
-                Some(guess) if guess.key().borrow() != key.key => {
-                    self.shards.get(key.hash, key.key, &guard)
-                }
-                right_or_absent => right_or_absent,
-            };
-            *hit = linked.map(|linked| (linked.value(), linked.value().word.load()));
-        }
-        let now = Now::ordered(time);
-        for (hit, &(key, cost)) in hits.into_iter().zip(run) {
-            if let Some((entry, before)) = hit
-                && let Some((seen, meter)) = self.usable(entry, None, &guard)
-                && let Some(step) = entry.word.attempt_in_run(before, seen, now, meter, cost)
-            {
-                each(Outcome { scale: meter.scale, step }, cost);
-            } else {
-                each(self.decide_again(key, None, Ask::take(cost), time, &guard), cost);
-            }
-        }
-    }
-
-    /// The value of the entry's word and its meter, if it is in use under an unchanged quota.
-    #[inline(always)]
-    fn usable<'g>(
-        &'g self,
-        entry: &'g Entry,
-        rate: Option<&Rate>,
-        guard: &Guard<'_>,
-    ) -> Option<(Seen, &'g Meter)> {
-        let (seen, meter) = (entry.word.load(), self.meters.get(&entry.meter));
-        (seen.is_in_use() && self.meters.serves(meter, rate, guard)).then_some((seen, meter))
-    }
-
-    #[inline(never)]
-    fn decide_again<Q>(
-        &self,
-        key: Key<'_, Q>,
-        rate: Option<&Rate>,
-        ask: Ask,
-        time: &impl Time,
-        guard: &Guard<'_>,
-    ) -> Outcome
+    fn has_room<Q>(&self, key: Key<'_, Q>, time: &impl Time, guard: &Guard<'_>) -> Option<bool>
     where
         K: Borrow<Q>,
-        Q: Eq + ToOwned<Owned = K> + ?Sized,
+        Q: Eq + ?Sized,
     {
-        let mut inserted = false;
-        let outcome = retry(|| {
-            let found = self.shards.get(key.hash, key.key, guard);
-            let wanted = self.meters.wanted(rate, guard);
-            let scale = self.meters.get(wanted).scale;
-            let step = match found {
-                Some(linked) => self.attempt(key.hash, linked, wanted, ask, time, guard)?,
-                None => {
-                    let fresh = scale.judge(0, ask.cost, ask.mode == Mode::Take);
-                    if !fresh.is_allowed() || ask.cost == 0 {
-                        fresh
-                    } else if !self.make_room(time, guard) {
-                        // The last room may just have gone to this very key.
-                        let absent = self.shards.get(key.hash, key.key, guard).is_none();
-                        absent.then(|| Step::at_capacity(self.retry_hint(&scale, time, guard)))?
-                    } else if ask.spends() {
-                        let linked = self.insert(key, wanted, guard)?;
-                        inserted = true;
-                        self.attempt(key.hash, linked, wanted, ask, time, guard)?
-                    } else {
-                        fresh
-                    }
-                }
-            };
-            Some(Outcome { scale, step })
-        });
-        if inserted {
-            self.after_insert(key.hash, time, guard);
-        }
-        outcome
+        let has_room = self.make_room(time, guard);
+        (has_room || self.find(key, guard).is_none()).then_some(has_room)
     }
 
-    /// One try at a decision on an entry, whatever its state and meter.
+    /// Adds the key with `debt`, and returns the tick at which it did. `None` if the room, the key
+    /// or its blank word went to another thread first.
     #[inline]
-    fn attempt(
+    fn insert<Q>(
         &self,
-        hash: u64,
-        linked: Linked<'_, K, Entry>,
-        wanted: &MeterRef,
-        ask: Ask,
+        key: Key<'_, Q>,
+        (debt, meter): (u64, &MeterRef),
         time: &impl Time,
         guard: &Guard<'_>,
-    ) -> Option<Step> {
-        let entry = linked.value();
-        let seen = entry.word.load();
-        let now = Now::ordered(time);
-        let (old, new) = (self.meters.get(&entry.meter), self.meters.get(wanted));
+    ) -> Option<Tick>
+    where
+        Q: ToOwned<Owned = K> + ?Sized,
+    {
+        let owned = key.key.to_owned();
+        let reserved = self.room.reserve()?;
+        let blank = Entry { word: Word::new(Seen::BLANK), meter: meter.clone() };
+        let entry = self.shards.insert(key.hash, owned, blank, guard)?;
+        reserved.keep();
 
-        if !seen.is_marked() && old.scale.rate == new.scale.rate {
-            let step = entry.word.attempt(seen, now, old, ask)?;
-            if seen == Seen::BLANK {
-                self.note_idle_at(hash, old, entry.word.load());
-            }
-            return Some(step);
+        let (now, meter) = (time.now_ordered(), self.meters.get(meter));
+        let first = Seen::owing(debt, meter.reading(now));
+        let started = entry.word.replace(Seen::BLANK, first);
+        if started {
+            self.note_idle_at(key.hash, meter, first);
         }
-        let debt = seen.debt(old.reading(now.tick));
-        if ask.mode == Mode::Peek || carry::must_stay(debt, &old.scale, &new.scale) {
-            return Some(carry::preview(debt, &old.scale, &new.scale, ask.cost));
-        }
-        // The new entry starts with this request in it, or two callers with different quotas could
-        // move the key back and forth for ever without deciding.
-        let step = new.scale.judge(new.scale.import_up(debt, &old.scale), ask.cost, ask.spends());
-        let word = Seen::owing(step.debt, new.reading(now.tick));
-        self.renew(hash, linked, seen, (word, wanted), guard).then_some(step.at(now.tick))
+        self.after_insert(key.hash, now, guard);
+        started.then_some(now)
     }
 
     /// Retires the entry's word, if it is still `seen`, and replaces the entry with one that has
@@ -292,128 +188,5 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
             self.note_idle_at(hash, self.meters.get(meter), word);
         }
         renewed
-    }
-
-    /// Links a blank entry. `None` if the room or the key went to another thread first.
-    #[inline]
-    fn insert<'g, Q>(
-        &'g self,
-        key: Key<'_, Q>,
-        meter: &MeterRef,
-        guard: &'g Guard<'_>,
-    ) -> Option<Linked<'g, K, Entry>>
-    where
-        Q: ToOwned<Owned = K> + ?Sized,
-    {
-        let owned = key.key.to_owned();
-        let reserved = self.room.reserve()?;
-        let entry = Entry { word: Word::new(Seen::BLANK), meter: meter.clone() };
-        let linked = self.shards.insert(key.hash, owned, entry, guard)?;
-        reserved.keep();
-        Some(linked)
-    }
-
-    /// Gives back `tokens`, on the meter that the key has.
-    pub fn refund<Q>(&self, key: Key<'_, Q>, tokens: u64, time: &impl Time)
-    where
-        K: Borrow<Q>,
-        Q: Eq + ?Sized,
-    {
-        self.lower(key, time, |meter, debt, _| meter.scale.refunded(debt, tokens));
-    }
-
-    /// Gives back `tokens` of an admission, less what has refilled since.
-    pub fn give_back<Q>(&self, key: Key<'_, Q>, tokens: u64, taken: &Taken, time: &impl Time)
-    where
-        K: Borrow<Q>,
-        Q: Eq + ?Sized,
-    {
-        self.lower(key, time, |meter, debt, now| {
-            debt.saturating_sub(meter.returnable(tokens, taken, now, time.tick_length()))
-        });
-    }
-
-    fn lower<Q>(&self, key: Key<'_, Q>, time: &impl Time, change: impl Fn(&Meter, u64, Tick) -> u64)
-    where
-        K: Borrow<Q>,
-        Q: Eq + ?Sized,
-    {
-        let guard = &self.collector.pin();
-        retry(|| match self.shards.get(key.hash, key.key, guard) {
-            Some(linked) => {
-                self.attempt_change(key.hash, linked, &linked.value().meter, &change, time, guard)
-            }
-            None => Some(()),
-        });
-    }
-
-    /// Spends `tokens` whether or not they are there. A key in debt stays on its meter; any other
-    /// starts on `rate`, or on the limiter's.
-    pub fn charge<Q>(
-        &self,
-        key: Key<'_, Q>,
-        rate: Option<&Rate>,
-        tokens: u64,
-        time: &impl Time,
-    ) -> Result<(), NoRoom>
-    where
-        K: Borrow<Q>,
-        Q: Eq + ToOwned<Owned = K> + ?Sized,
-    {
-        if tokens == 0 {
-            return Ok(());
-        }
-        let guard = &self.collector.pin();
-        let change = |meter: &Meter, debt, _| meter.scale.charged(debt, tokens);
-        let mut inserted = false;
-        let result = retry(|| {
-            let found = self.shards.get(key.hash, key.key, guard);
-            let wanted = self.meters.wanted(rate, guard);
-            let linked = match found {
-                Some(linked) => linked,
-                None if self.make_room(time, guard) => {
-                    self.insert(key, wanted, guard).inspect(|_| inserted = true)?
-                }
-                None => {
-                    return self
-                        .shards
-                        .get(key.hash, key.key, guard)
-                        .is_none()
-                        .then_some(Err(NoRoom));
-                }
-            };
-            self.attempt_change(key.hash, linked, wanted, change, time, guard).map(Ok)
-        });
-        if inserted {
-            self.after_insert(key.hash, time, guard);
-        }
-        result
-    }
-
-    /// One try at setting an entry's debt to `change(meter, debt, tick)`. A full bucket is the same
-    /// as none, so it first moves to the meter `if_full`.
-    fn attempt_change(
-        &self,
-        hash: u64,
-        linked: Linked<'_, K, Entry>,
-        if_full: &MeterRef,
-        change: impl Fn(&Meter, u64, Tick) -> u64,
-        time: &impl Time,
-        guard: &Guard<'_>,
-    ) -> Option<()> {
-        let entry = linked.value();
-        let seen = entry.word.load();
-        let now = time.now_ordered();
-        let meter = self.meters.get(&entry.meter);
-        let debt = seen.debt(meter.reading(now));
-        let wanted = if debt == 0 { if_full } else { &entry.meter };
-        let new = self.meters.get(wanted);
-        if seen.is_marked() || new.scale.rate != meter.scale.rate {
-            let word = Seen::owing(change(new, debt, now), new.reading(now));
-            return self.renew(hash, linked, seen, (word, wanted), guard).then_some(());
-        }
-        let word = entry.word.attempt_change(seen, now, meter, |debt| change(meter, debt, now))?;
-        self.note_idle_at(hash, meter, word);
-        Some(())
     }
 }

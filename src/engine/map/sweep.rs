@@ -12,14 +12,14 @@
 //! and then reads the words and lowers it again. By the two fences, the sweep sees the word or the
 //! writer sees the raised mark.
 //!
-//! Countdowns and the cursor are `Relaxed` hints: a lost update only moves a sweep a little.
+//! Countdowns, peaks and the cursor are `Relaxed` hints: a lost update only moves a sweep a little.
 
 use super::{Entry, Map};
 use crate::engine::meter::Meter;
 use crate::engine::scale::{Rate, Scale};
 use crate::engine::time::{Tick, TickLength, Time, saturate};
 use crate::engine::word::{Ask, Seen, Word};
-use crate::sync::{AtomicU32, AtomicU64, Backoff, CachePadded, Guard, Ordering, fence};
+use crate::sync::{AtomicU32, AtomicU64, Backoff, CachePadded, Guard, Linked, Ordering, fence};
 
 /// The fewest inserts into a shard between two of its regular sweeps.
 const MIN_INSERTS: u32 = 256;
@@ -42,10 +42,15 @@ const READS_PER_EVICTION: usize = 32;
 /// The budget of sweeps at the cap, in entries read a second: a few percent of one core.
 const READS_PER_SECOND: u64 = 2_000_000;
 
+/// A shard that has never had this many keys is not worth shrinking.
+const SMALL_PEAK: usize = 128;
+
 struct Shard {
     idle_mark: AtomicU64,
     /// Inserts left until the next sweep.
     countdown: AtomicU32,
+    /// The most keys that its table has been sized for, as far as sweeps have seen.
+    peak: AtomicU32,
 }
 
 pub struct Sweeper {
@@ -61,6 +66,7 @@ impl Sweeper {
         let shard = |_| Shard {
             idle_mark: AtomicU64::new(Tick::MAX),
             countdown: AtomicU32::new(MIN_INSERTS),
+            peak: AtomicU32::new(0),
         };
         // Enough saved up to read the whole map twice.
         let burst = (max_keys as u64).clamp(READS_PER_SECOND, 1 << 40) * 2;
@@ -83,9 +89,11 @@ impl Sweeper {
 }
 
 /// What one sweep did.
-struct Swept {
+struct Swept<'g, K> {
     read: usize,
     freed: usize,
+    /// Any entry that it met.
+    sample: Option<Linked<'g, K, Entry>>,
 }
 
 impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
@@ -94,7 +102,7 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         let now = time.now_ordered();
         for shard in 0..self.sweeper.shards.len() {
             // A guard for each shard, so that memory is freed in small steps.
-            self.sweep_shard(shard, now, usize::MAX, &self.collector.pin());
+            self.sweep_and_shrink(shard, now, usize::MAX, &self.collector.pin());
         }
         self.collector.pin().flush();
     }
@@ -112,19 +120,19 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
 
     /// The share of eviction that an insert pays.
     #[inline]
-    pub(super) fn after_insert(&self, hash: u64, time: &impl Time, guard: &Guard<'_>) {
+    pub(super) fn after_insert(&self, hash: u64, now: Tick, guard: &Guard<'_>) {
         let shard = self.shards.index(hash);
         let countdown = &self.sweeper.shards[shard].countdown;
         let left = countdown.load(Ordering::Relaxed).saturating_sub(1);
         // Restarted at once, so that the next inserter does not join this sweep.
         countdown.store(if left == 0 { MIN_INSERTS } else { left }, Ordering::Relaxed);
         if left == 0 {
-            self.sweep_shard(shard, time.now(), MAX_EVICTIONS, guard);
+            self.sweep_shard(shard, now, MAX_EVICTIONS, guard);
             // Outgrown tables are retired too, and are too large to wait for a full batch.
             guard.flush();
         } else if left.is_multiple_of(VISIT_EVERY) {
             self.shards.grow_early(shard, guard);
-            self.visit(time.now(), guard);
+            self.visit(now, guard);
         }
     }
 
@@ -146,7 +154,7 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
             }
         };
         if due {
-            self.sweep_shard(shard, now, MAX_EVICTIONS, guard);
+            self.sweep_and_shrink(shard, now, MAX_EVICTIONS, guard);
         }
     }
 
@@ -210,11 +218,33 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         if full_at <= meter.reading(tick) { meter.tick_of(full_at) } else { tick }
     }
 
+    /// Sweeps a shard, and cuts its table down if that has left it nearly empty. The regular sweeps
+    /// of a busy shard do not, since it would only grow again.
+    fn sweep_and_shrink(&self, shard: usize, now: Tick, limit: usize, guard: &Guard<'_>) {
+        let Some(sample) = self.sweep_shard(shard, now, limit, guard).sample else { return };
+        let peak = &self.sweeper.shards[shard].peak;
+        let mut size = peak.load(Ordering::Relaxed) as usize;
+        while size >= SMALL_PEAK && self.shards.len(shard) <= size / 8 {
+            let filler = || Entry { word: Word::new(Seen::BLANK), meter: None };
+            self.shards.halve(shard, size, sample, filler, guard);
+            size /= 2;
+            peak.store(size as u32, Ordering::Relaxed);
+        }
+    }
+
     /// Evicts up to `limit` keys of one shard that were idle at `now`. An old `now` only spares keys.
     #[inline(never)]
-    fn sweep_shard(&self, shard: usize, now: Tick, limit: usize, guard: &Guard<'_>) -> Swept {
+    fn sweep_shard<'g>(
+        &self,
+        shard: usize,
+        now: Tick,
+        limit: usize,
+        guard: &'g Guard<'_>,
+    ) -> Swept<'g, K> {
         let state = &self.sweeper.shards[shard];
-        let mut read = 0;
+        let keys = || u32::try_from(self.shards.len(shard)).unwrap_or(u32::MAX);
+        state.peak.fetch_max(keys(), Ordering::Relaxed);
+        let (mut read, mut sample) = (0, None);
         let mut busy = self.room.sweeping();
         let mut finished = true;
         if state.idle_mark.load(Ordering::Relaxed) <= now {
@@ -223,12 +253,12 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
             // Pairs with the fence in `note_idle_at`.
             fence(Ordering::SeqCst);
             let mut mark = Tick::MAX;
-            for linked in self.shards.iter(shard, guard) {
+            for linked in self.shards.walk(shard, guard) {
                 if busy.freed == limit {
                     (mark, finished) = (0, false);
                     break;
                 }
-                read += 1;
+                (read, sample) = (read + 1, Some(linked));
                 let entry = linked.value();
                 let seen = entry.word.load();
                 let is_idle = seen.debt(self.meters.get(&entry.meter).reading(now)) == 0;
@@ -240,11 +270,8 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
             }
             state.idle_mark.fetch_min(mark, Ordering::Relaxed);
         }
-        let survivors = if finished { self.shards.len(shard) } else { 0 };
-        state.countdown.store(
-            u32::try_from(survivors).unwrap_or(u32::MAX).max(MIN_INSERTS),
-            Ordering::Relaxed,
-        );
-        Swept { read, freed: busy.freed }
+        let survivors = if finished { keys() } else { 0 };
+        state.countdown.store(survivors.max(MIN_INSERTS), Ordering::Relaxed);
+        Swept { read, freed: busy.freed, sample }
     }
 }
