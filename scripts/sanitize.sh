@@ -51,7 +51,10 @@ END
 
 export RUSTC_BOOTSTRAP=1 RUSTFLAGS="-Zsanitizer=$sanitizer"
 # One test asks for a table that cannot be allocated, and one starts threads after a fork.
-export ASAN_OPTIONS=allocator_may_return_null=1
+export ASAN_OPTIONS="allocator_may_return_null=1 malloc_context_size=80"
 export TSAN_OPTIONS="allocator_may_return_null=1 die_after_fork=0"
+# A key whose `Drop` panics leaks the keys that were to be freed along with it.
+echo leak:a_limiter_survives_a_key_whose_drop_panics >"$package/leaks"
+export LSAN_OPTIONS="suppressions='$root/$package/leaks'"
 cargo test --manifest-path "$package/Cargo.toml" --target-dir "$package/$sanitizer" \
     --target "$(rustc --print host-tuple)" "${std[@]}" --test core -- "$@"

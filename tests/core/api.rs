@@ -51,22 +51,6 @@ fn borrowed_and_owned_keys_name_one_bucket() {
 }
 
 #[test]
-fn a_limiter_keeps_keys_apart_that_hash_alike() {
-    #[derive(Clone, PartialEq, Eq)]
-    struct Colliding(u32);
-
-    impl std::hash::Hash for Colliding {
-        fn hash<H: std::hash::Hasher>(&self, _: &mut H) {}
-    }
-
-    let limiter = Limiter::new(Quota::per_day(1));
-    for allowed in [true, false] {
-        assert!((0..200).all(|key| limiter.check(&Colliding(key)).is_allowed() == allowed));
-    }
-    assert_eq!(limiter.len(), 200);
-}
-
-#[test]
 fn a_table_too_large_to_allocate_is_an_error() {
     assert!(FixedLimiter::<u64>::builder(Quota::per_second(1), usize::MAX).try_build().is_err());
 }

@@ -10,6 +10,7 @@ mod arithmetic;
 mod batch;
 mod blocking;
 mod capacity;
+mod collisions;
 mod combined;
 mod eviction;
 #[cfg(target_os = "linux")]

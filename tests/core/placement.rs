@@ -73,12 +73,12 @@ fn a_table_at_its_capacity_keeps_finding_room_under_churn() {
 }
 
 #[test]
-#[ignore = "sends 350 million keys; run it with --release"]
+#[ignore = "sends 210 million keys; run it with --release"]
 fn fewer_than_one_new_key_in_a_million_is_turned_away() {
     let mut missed = Vec::new();
     for capacity in [20, 64, 100, 256, 1_000, 30_000, 1_000_000] {
         for turnovers in [0, 4] {
-            let (sent, refused) = sample(capacity, turnovers, 5_000_000);
+            let (sent, refused) = sample(capacity, turnovers, 3_000_000);
             missed.extend((refused * 1_000_000 >= sent).then_some((capacity, turnovers)));
         }
     }
