@@ -1,8 +1,9 @@
 //! Throttled readers, writers and streams, on tokio's paused clock.
 #![cfg(feature = "tokio")]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+#[path = "memory/counting.rs"]
+mod counting;
+
 use std::io::{ErrorKind, IoSlice};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -360,26 +361,8 @@ async fn threads_move_exactly_what_there_are_tokens_for() {
     assert_eq!(written.iter().sum::<usize>(), 100_000);
 }
 
-struct Counting;
-
-thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-// SAFETY: every call goes to `System` unchanged, and the counter itself never allocates.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's duties are those of `System`.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: `pointer` came from `System` with this layout.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static HEAP: counting::Counting = counting::Counting;
 
 #[tokio::test(start_paused = true)]
 async fn calls_that_need_no_wait_allocate_nothing() {
@@ -390,12 +373,12 @@ async fn calls_that_need_no_wait_allocate_nothing() {
         socket.write_all(&[0; 1500]).await.unwrap();
         sleep(900 * MS).await;
 
-        let before = ALLOCATIONS.get();
+        let before = counting::allocations();
         for _ in 0..20 {
             socket.read_exact(&mut [0; 20]).await.unwrap();
             socket.write_all(&[0; 20]).await.unwrap();
             items.next().await.unwrap().unwrap();
         }
-        assert_eq!(ALLOCATIONS.get(), before);
+        assert_eq!(counting::allocations(), before);
     }
 }
