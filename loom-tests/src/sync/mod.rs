@@ -1,0 +1,84 @@
+//! What `src/sync/` gives the engine, over loom, with no more ordering than the real things give.
+
+mod atomic;
+pub mod role;
+mod shards;
+
+use std::collections::TryReserveError;
+pub use std::sync::Arc;
+
+pub use crossbeam_utils::CachePadded;
+pub use loom::sync::atomic::Ordering;
+pub use loom::sync::{Mutex, MutexGuard};
+
+pub use self::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+pub use self::shards::{Collector, Guard, Linked, Shards};
+
+/// A retry never lets another thread run first, so a loop that needs one to move fails its model.
+#[derive(Default)]
+pub struct Backoff;
+
+impl Backoff {
+    pub fn new() -> Self {
+        Self
+    }
+
+    pub fn spin(&self) {
+        role::retry();
+    }
+
+    /// The one place that waits: a newcomer at the cap.
+    pub fn snooze(&self) {
+        loom::thread::yield_now();
+    }
+
+    /// The real one runs out of patience, which would excuse any refusal at the cap.
+    pub fn is_completed(&self) -> bool {
+        false
+    }
+}
+
+/// Set with `Release` and read with `Acquire`, as the real one is.
+#[derive(Debug)]
+pub struct OnceLock<T> {
+    value: std::sync::OnceLock<T>,
+    is_set: AtomicBool,
+    setting: Mutex<()>,
+}
+
+impl<T> Default for OnceLock<T> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<T> OnceLock<T> {
+    pub fn new() -> Self {
+        Self { value: Default::default(), is_set: Default::default(), setting: Mutex::new(()) }
+    }
+
+    pub fn get(&self) -> Option<&T> {
+        self.is_set.load(Ordering::Acquire).then(|| self.value.get())?
+    }
+
+    pub fn get_or_init(&self, make: impl FnOnce() -> T) -> &T {
+        self.get().unwrap_or_else(|| {
+            let _setting = self.setting.lock().unwrap();
+            self.value.get().unwrap_or_else(|| {
+                let value = self.value.get_or_init(make);
+                self.is_set.store(true, Ordering::Release);
+                value
+            })
+        })
+    }
+}
+
+pub fn equal_bits<const N: usize>(values: &[AtomicU64; N], wanted: u64) -> u32 {
+    (0..N).map(|index| u32::from(values[index].load(Ordering::Relaxed) == wanted) << index).sum()
+}
+
+pub fn prefetch<T>(_: &T) {}
+
+pub fn large_slice<T>(len: usize, make: impl FnMut() -> T) -> Result<Box<[T]>, TryReserveError> {
+    Ok(std::iter::repeat_with(make).take(len).collect())
+}

@@ -1,0 +1,61 @@
+//! The real `src/sync/`, except that a CAS may stall on either side, and a scan after it. Some
+//! gaps, such as the one between retiring a word and unlinking its entry, have no clock read.
+
+#[allow(dead_code, unused_imports)]
+#[path = "../../../src/sync/mod.rs"]
+mod real;
+
+use std::ops::Deref;
+
+pub use self::real::*;
+use crate::stall;
+
+#[derive(Debug)]
+#[repr(transparent)]
+pub struct AtomicU64(real::AtomicU64);
+
+impl Deref for AtomicU64 {
+    type Target = real::AtomicU64;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl AtomicU64 {
+    pub fn new(value: u64) -> Self {
+        Self(value.into())
+    }
+
+    pub fn compare_exchange(
+        &self,
+        old: u64,
+        new: u64,
+        success: Ordering,
+        failure: Ordering,
+    ) -> Result<u64, u64> {
+        stall::perhaps();
+        let result = self.0.compare_exchange(old, new, success, failure);
+        stall::perhaps();
+        result
+    }
+
+    pub fn fetch_update(
+        &self,
+        success: Ordering,
+        failure: Ordering,
+        update: impl FnMut(u64) -> Option<u64>,
+    ) -> Result<u64, u64> {
+        stall::perhaps();
+        self.0.fetch_update(success, failure, update)
+    }
+}
+
+/// The real scan, with a stall between it and the load of the word.
+pub fn equal_bits<const N: usize>(values: &[AtomicU64; N], wanted: u64) -> u32 {
+    // SAFETY: `AtomicU64` is a transparent wrapper of the real one.
+    let values = unsafe { &*std::ptr::from_ref(values).cast::<[real::AtomicU64; N]>() };
+    let bits = real::equal_bits(values, wanted);
+    stall::perhaps();
+    bits
+}
