@@ -56,5 +56,9 @@ export TSAN_OPTIONS="allocator_may_return_null=1 die_after_fork=0"
 # A key whose `Drop` panics leaks the keys that were to be freed along with it.
 echo leak:a_limiter_survives_a_key_whose_drop_panics >"$package/leaks"
 export LSAN_OPTIONS="suppressions='$root/$package/leaks'"
+# seize orders its frees with fences, which ThreadSanitizer cannot see. `address` checks those frees.
+printf 'race:seize::raw::collector::Collector*::%s\n' traverse free_batch >"$package/races"
+TSAN_OPTIONS+=" suppressions='$root/$package/races'"
+
 cargo test --manifest-path "$package/Cargo.toml" --target-dir "$package/$sanitizer" \
     --target "$(rustc --print host-tuple)" "${std[@]}" --test core -- "$@"

@@ -123,3 +123,12 @@ fn a_claim_can_bring_its_own_quota() {
     assert_exhausted(admits_exactly(5, || check_all(claims)), secs(60));
     assert_eq!(overall.peek().remaining(), 95);
 }
+
+#[test]
+fn the_largest_full_bucket_still_binds_before_no_limit() {
+    let largest = Quota::per_day(1).with_burst(u64::MAX);
+    let limit = bucket(largest);
+    assert_eq!(check_all([limit.claim(0)]).quota(), largest);
+    let decision = check_all((None::<Claim<Bucket, ()>>, limit.claim(0)));
+    assert_eq!((decision.quota(), decision.index()), (largest, 1));
+}
