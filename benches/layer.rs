@@ -42,14 +42,17 @@ struct Case {
     status: StatusCode,
 }
 
-const ADMITTED: Case = Case {
-    name: "admitted",
+/// A bucket is full again before its client returns. dripgate may have dropped it by then and must
+/// insert it again, while tower_governor keeps every key for good.
+const IDLE: Case = Case {
+    name: "admitted, idle",
     interval: Duration::from_nanos(10),
     burst: 1_000,
     status: StatusCode::OK,
 };
+const IN_DEBT: Case = Case { name: "admitted, in debt", interval: Duration::from_secs(60), ..IDLE };
 /// Figures of five digits or more are allocated.
-const LARGE: Case = Case { name: "admitted, burst 1M", burst: 1_000_000, ..ADMITTED };
+const LARGE: Case = Case { name: "admitted, burst 1M", burst: 1_000_000, ..IN_DEBT };
 const REFUSED: Case = Case {
     name: "refused",
     interval: Duration::from_secs(3_600),
@@ -114,24 +117,20 @@ fn compare(case: Case, clients: u32) {
         drop(black_box(request));
         ready(Ok::<_, Infallible>(results()))
     });
-    let limiter = RateLimitLayer::per_client(Limiter::new(case.quota()));
-    let fixed = RateLimitLayer::per_client(FixedLimiter::new(case.quota(), 2 * clients as usize));
+    let limiter = || RateLimitLayer::per_client(Limiter::new(case.quota()));
+    let fixed = RateLimitLayer::per_client(FixedLimiter::new(case.quota(), clients as usize));
     let mut rounds = [
         round(handler, clients, StatusCode::OK),
         round(case.governor().layer(handler), clients, case.status),
-        round(limiter.layer(handler), clients, case.status),
+        round(limiter().layer(handler), clients, case.status),
         round(fixed.layer(handler), clients, case.status),
+        round(limiter().expose_decision().layer(handler), clients, case.status),
     ];
     let times: Vec<_> = (0..ROUNDS).map(|_| rounds.each_mut().map(|round| round())).collect();
     let bare = median(times.iter().map(|time| time[0]).collect());
-    let [governor, limiter, fixed] =
-        [1, 2, 3].map(|layer| median(times.iter().map(|time| time[layer] - time[0]).collect()));
-    println!(
-        "{:<19} {clients:>7} {bare:>9.0} {governor:>15.0} {limiter:>8.0} ({:.2}) {fixed:>13.0} ({:.2})",
-        case.name,
-        limiter / governor,
-        fixed / governor,
-    );
+    let added = |layer: usize| median(times.iter().map(|time| time[layer] - time[0]).collect());
+    let ours = [2, 3, 4].map(|it| format!("{:>11.0} ({:.2})", added(it), added(it) / added(1)));
+    println!("{:<19} {clients:>7} {bare:>9.0} {:>15.0}{}", case.name, added(1), ours.concat());
 }
 
 /// One thread, so that wrk has the other core of a two-core machine.
@@ -140,8 +139,8 @@ async fn serve(layer: &str) -> std::io::Result<()> {
     let app = Router::new().route("/", get(async || results()));
     let app = match layer {
         "none" => app,
-        "dripgate" => app.layer(RateLimitLayer::per_client(Limiter::new(ADMITTED.quota()))),
-        "governor" => app.layer(ADMITTED.governor()),
+        "dripgate" => app.layer(RateLimitLayer::per_client(Limiter::new(IDLE.quota()))),
+        "governor" => app.layer(IDLE.governor()),
         _ => panic!("{layer:?} is not none, dripgate or governor"),
     };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
@@ -158,12 +157,15 @@ fn main() -> std::io::Result<()> {
     }
     println!("nanoseconds a call with no layer, then added by each (share of tower_governor's)");
     println!(
-        "case                clients  no layer  tower_governor         Limiter         FixedLimiter"
+        "case                clients  no layer  tower_governor           Limiter      FixedLimiter  + expose_decision"
     );
-    for case in [ADMITTED, LARGE, REFUSED] {
-        for clients in [1, 1_000, 100_000] {
-            compare(case, clients);
-        }
+    for (case, clients) in [
+        (IDLE, &[1, 1_000, 100_000][..]),
+        (IN_DEBT, &[1_000, 100_000]),
+        (LARGE, &[1_000]),
+        (REFUSED, &[1, 1_000, 100_000]),
+    ] {
+        clients.iter().for_each(|&clients| compare(case, clients));
     }
     Ok(())
 }

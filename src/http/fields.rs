@@ -152,8 +152,7 @@ impl Figures {
         }
         // What the other limit said and this one does not would disagree with the rest.
         let edit = |name: HeaderName, value: Option<HeaderValue>| {
-            (value.is_some() || replaces && headers.contains_key(&name))
-                .then_some((name, value))
+            (value.is_some() || replaces && headers.contains_key(&name)).then_some((name, value))
         };
         let draft10 = |index: usize| self.draft10.as_ref().map(|values| values[index].clone());
         [

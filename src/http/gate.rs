@@ -133,29 +133,29 @@ impl<R: Rules> Judge for Arc<R> {
     fn start(&self, gate: &Gate, request: &RequestHead<'_>) -> Start {
         let (options, shadow) = (&gate.0.options, gate.is_shadow());
         let protocol = || Protocol::of(request.headers);
-        let charges = match self.charges(request) {
+        // Borrowed where they lie: a copy of freshly written fields stalls the processor.
+        let owned = self.charges(request);
+        let charges = match &owned {
             Ok(charges) => charges,
-            Err(fault) => return Start::Now(options.fail(&fault, shadow, protocol())),
+            Err(fault) => return Start::Now(options.fail(fault, shadow, protocol())),
         };
-        if (0..R::COUNT).all(|index| R::key(&charges, index).is_none()) {
+        if (0..R::COUNT).all(|index| R::key(charges, index).is_none()) {
             return Start::Now(unjudged());
         }
-        if !self.must_suspend(&charges) {
-            let decision = self.check(&charges);
+        if !self.must_suspend(charges) {
+            let decision = self.check(charges);
             if decision.is_allowed() || !R::DELAYS {
-                let key = R::key(&charges, decision.index());
+                let key = R::key(charges, decision.index());
                 return Start::Now(options.conclude(decision, key, shadow, protocol));
             }
         }
+        let Ok(charges) = owned else { unreachable!("a fault has returned") };
         let (rules, gate, protocol) = (Arc::clone(self), gate.clone(), protocol());
         Start::Later(Box::pin(async move {
-            match decide_later(&*rules, &charges, shadow).await {
-                Ok(decision) => {
-                    let key = R::key(&charges, decision.index());
-                    gate.0.options.conclude(decision, key, shadow, || protocol)
-                }
-                Err(fault) => gate.0.options.fail(&fault, shadow, protocol),
-            }
+            let decision = decide_later(&*rules, &charges, shadow).await;
+            gate.0
+                .options
+                .conclude(decision, R::key(&charges, decision.index()), shadow, || protocol)
         }))
     }
 }
@@ -173,37 +173,43 @@ impl Options {
         shadow: bool,
         protocol: impl FnOnce() -> Protocol,
     ) -> Verdict {
-        if decision.is_allowed() {
-            self.reporter.allowed(&decision);
-        } else {
-            self.reporter.refused(&decision, key, shadow);
-            if !shadow {
-                return Verdict::Reply(self.refuse(&decision, protocol()));
+        if !decision.is_allowed() {
+            self.reporter.refused(decision, key, shadow);
+            if shadow {
+                return Verdict::Pass { decision: Some(decision), fields: Fields::default() };
             }
+            return Verdict::Reply(self.refuse(decision, protocol()));
         }
-        let fields = if shadow { Fields::default() } else { self.fields(&decision) };
+        self.reporter.allowed(&decision);
+        // The usual case is built in place, and not merged with the others and then copied.
+        if !(shadow || self.hide_fields || self.draft10) {
+            return Verdict::Pass { decision: Some(decision), fields: Fields::new(&decision) };
+        }
+        let fields = if shadow { Fields::default() } else { self.fields(decision) };
         Verdict::Pass { decision: Some(decision), fields }
     }
 
-    #[inline(always)]
-    fn fields(&self, decision: &Decision) -> Fields {
+    #[inline(never)]
+    fn fields(&self, decision: Decision) -> Fields {
         match (self.hide_fields, self.draft10) {
             (true, _) => Fields::default(),
-            (false, false) => Fields::new(decision),
-            (false, true) => Fields::with_draft10(decision, &self.reporter.names[decision.index()]),
+            (false, false) => Fields::new(&decision),
+            (false, true) => {
+                Fields::with_draft10(&decision, &self.reporter.names[decision.index()])
+            }
         }
     }
 
-    fn refuse(&self, decision: &Decision, protocol: Protocol) -> Response<Bytes> {
-        let mut reply = protocol.refusal(decision);
+    fn refuse(&self, decision: Decision, protocol: Protocol) -> Response<Bytes> {
+        let mut reply = protocol.refusal(&decision);
         self.fields(decision).write(&mut reply);
         if self.hide_fields
-            && let Some(seconds) = retry_seconds(decision)
+            && let Some(seconds) = retry_seconds(&decision)
         {
             reply.headers_mut().insert(RETRY_AFTER, number(seconds));
         }
         if let (Some(edit), Protocol::Http) = (&self.edit_reply, protocol) {
-            edit(decision, &mut reply);
+            edit(&decision, &mut reply);
         }
         reply
     }

@@ -2,10 +2,9 @@
 
 use std::future::ready;
 
-use super::fault::Fault;
 use super::{Charge, Key};
 use crate::limiter::store::Store;
-use crate::{Bucket, Claim, Decision, FixedLimiter, Limiter};
+use crate::{Bucket, Claim, Claims, Decision, FixedLimiter, Limiter};
 
 /// A limiter that a [`Gate`](super::Gate) can use with keys of type `K`: a [`Limiter`], a
 /// [`FixedLimiter`], a [`Bucket`] (whose key is `()`), a `Delay` or a `FleetLimiter`.
@@ -14,7 +13,7 @@ use crate::{Bucket, Claim, Decision, FixedLimiter, Limiter};
 pub trait Limit<K: Key>: Sealed + Send + Sync + 'static {
     /// The limiter in this process.
     #[doc(hidden)]
-    type Local: Store<K> + 'static;
+    type Local: Store<K> + Sync + 'static;
 
     /// Whether a request may bring its own quota.
     #[doc(hidden)]
@@ -31,7 +30,7 @@ pub trait Limit<K: Key>: Sealed + Send + Sync + 'static {
     #[doc(hidden)]
     fn local(&self) -> Option<&Self::Local>;
 
-    /// Whether the request must go through [`Self::wait`] or [`Self::share`], even if the local
+    /// Whether the request must go through [`Self::wait`] or [`Self::check_after`], even if the local
     /// tokens are there.
     #[doc(hidden)]
     #[inline(always)]
@@ -45,14 +44,25 @@ pub trait Limit<K: Key>: Sealed + Send + Sync + 'static {
         ready(None)
     }
 
-    /// Asks the server, if this limit is shared.
+    /// Takes `local`, and then this limit, which is number `index`, if it is shared.
     #[doc(hidden)]
-    fn share(&self, _: &Charge<K>) -> impl Future<Output = Result<Option<Decision>, Fault>> + Send {
-        ready(Ok(None))
+    fn check_after<C: Claims<Taken: Send> + Send>(
+        &self,
+        _: &Charge<K>,
+        _index: usize,
+        local: C,
+    ) -> impl Future<Output = Decision> + Send {
+        ready(take_all(&local))
     }
 }
 
 pub trait Sealed {}
+
+/// [`check_all`](crate::check_all), but leaving it to the gate's builder to say what does not build.
+#[inline(always)]
+pub(super) fn take_all(claims: &impl Claims) -> Decision {
+    claims.take(false).map_or_else(|refusal| refusal, |(admission, _)| admission)
+}
 
 /// What `charge` asks of the local limiter, if anything.
 #[inline(always)]

@@ -39,6 +39,8 @@ mod limit;
 mod reply;
 mod report;
 mod rules;
+#[cfg(feature = "redis")]
+mod shared;
 
 pub use self::builder::GateBuilder;
 pub use self::charge::{Charge, per_client};

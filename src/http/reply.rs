@@ -51,9 +51,10 @@ impl Protocol {
         reply
     }
 
-    /// The reply to a request that could not be judged.
+    /// The reply to a request that could not be judged. It spells out the mistake, so that the first
+    /// request shows it even with no logger.
     pub(super) fn failure(self, fault: &Fault) -> Response<Bytes> {
-        let message = fault.for_client();
+        let message = format!("rate limiter failed: {fault}");
         match self {
             Self::Http => text(StatusCode::INTERNAL_SERVER_ERROR, message.into()),
             Self::Grpc(content_type) => trailers_only(content_type, INTERNAL, &message),
@@ -82,8 +83,7 @@ fn trailers_only(content_type: &'static str, code: &'static str, message: &str) 
     let headers = reply.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     headers.insert(GRPC_STATUS, HeaderValue::from_static(code));
-    headers
-        .extend(HeaderValue::from_str(message).map(|message| (GRPC_MESSAGE, message)).ok());
+    headers.extend(HeaderValue::from_str(message).map(|message| (GRPC_MESSAGE, message)).ok());
     reply
 }
 

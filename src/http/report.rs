@@ -11,7 +11,7 @@ use crate::{Bucket, Decision, Quota};
 /// A refusal, as the [hook](super::GateBuilder::on_refusal) is told of it.
 #[derive(Clone, Copy, Debug)]
 pub struct Refused<'a> {
-    decision: &'a Decision,
+    decision: Decision,
     key: &'a dyn AnyKey,
     limit: &'a str,
     shadow: bool,
@@ -20,7 +20,7 @@ pub struct Refused<'a> {
 impl<'a> Refused<'a> {
     /// The decision of the limit that refused.
     pub fn decision(&self) -> Decision {
-        *self.decision
+        self.decision
     }
 
     /// The request's key under that limit, for a log. Mind that an API key is a secret.
@@ -74,7 +74,7 @@ impl Reporter {
     }
 
     #[inline]
-    pub(super) fn refused(&self, decision: &Decision, key: Option<&dyn AnyKey>, shadow: bool) {
+    pub(super) fn refused(&self, decision: Decision, key: Option<&dyn AnyKey>, shadow: bool) {
         let outcome = if shadow { Outcome::WouldRefuse } else { Outcome::Refused };
         self.count(decision.index(), outcome, decision.is_fallback());
         if let Some((hook, key)) = self.hook.as_ref().zip(key) {

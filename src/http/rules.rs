@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 
 use super::fault::{Cause, Fault};
 use super::key::AnyKey;
-use super::limit::claim;
+use super::limit::{claim, take_all};
 use super::{Charge, Key, Limit, MissingPeer, RequestHead};
 use crate::{Claim, Claims, Decision};
 
@@ -32,6 +32,7 @@ pub enum Among {
 pub trait Rules: Send + Sync + 'static {
     const COUNT: usize;
     const DELAYS: bool;
+    const SHARED: bool;
     /// How many of the limits must be taken last: a `FixedLimiter` or a shared one.
     const LAST: usize;
 
@@ -39,7 +40,7 @@ pub trait Rules: Send + Sync + 'static {
     type Charges: Send + Sync + 'static;
     /// What is needed to give each limit's tokens back.
     type Taken: Default + Send;
-    type Claims<'a>: Claims<Taken = Self::Taken>;
+    type Claims<'a>: Claims<Taken = Self::Taken> + Send;
 
     fn charges(&self, request: &RequestHead<'_>) -> Result<Self::Charges, Fault>;
 
@@ -51,7 +52,7 @@ pub trait Rules: Send + Sync + 'static {
     /// Takes from all local limits or from none.
     #[inline(always)]
     fn check(&self, charges: &Self::Charges) -> Decision {
-        self.claims(charges, Among::All).take(false).map_or_else(|refusal| refusal, |taken| taken.0)
+        take_all(&self.claims(charges, Among::All))
     }
 
     fn must_suspend(&self, charges: &Self::Charges) -> bool;
@@ -64,10 +65,13 @@ pub trait Rules: Send + Sync + 'static {
         taken: &mut Self::Taken,
     ) -> impl Future<Output = Decision> + Send;
 
-    fn share(
+    /// Takes `local`, and then the shared limit if there is one. `index` is that of the first limit.
+    fn check_after<C: Claims<Taken: Send> + Send>(
         &self,
         charges: &Self::Charges,
-    ) -> impl Future<Output = Result<Decision, Fault>> + Send;
+        index: usize,
+        local: C,
+    ) -> impl Future<Output = Decision> + Send;
 }
 
 impl<K, L, F> Rule<K, L, F> {
@@ -84,6 +88,7 @@ where
 {
     const COUNT: usize = 1;
     const DELAYS: bool = L::DELAYS;
+    const SHARED: bool = L::SHARED;
     const LAST: usize = L::SHARED as usize + <Claim<'static, L::Local, K>>::FIXED;
 
     type Charges = Charge<K>;
@@ -92,11 +97,13 @@ where
 
     #[inline(always)]
     fn charges(&self, request: &RequestHead<'_>) -> Result<Self::Charges, Fault> {
-        let charge = (self.key)(request).map_err(Cause::MissingPeer)?;
-        if !L::TAKES_QUOTA && charge.key.is_some() && charge.quota.is_some() {
-            return Err(Cause::QuotaIsFixed.into());
+        match (self.key)(request) {
+            Err(missing) => Err(Cause::MissingPeer(missing).into()),
+            Ok(Charge { key: Some(_), quota: Some(_), .. }) if !L::TAKES_QUOTA => {
+                Err(Cause::QuotaIsFixed.into())
+            }
+            Ok(charge) => Ok(charge),
         }
-        Ok(charge)
     }
 
     #[inline(always)]
@@ -134,14 +141,20 @@ where
         decision.unwrap_or(Decision::UNLIMITED)
     }
 
-    async fn share(&self, charge: &Self::Charges) -> Result<Decision, Fault> {
-        Ok(self.limit.share(charge).await?.unwrap_or(Decision::UNLIMITED))
+    fn check_after<C: Claims<Taken: Send> + Send>(
+        &self,
+        charge: &Self::Charges,
+        index: usize,
+        local: C,
+    ) -> impl Future<Output = Decision> + Send {
+        self.limit.check_after(charge, index, local)
     }
 }
 
 impl<A: Rules, B: Rules> Rules for (A, B) {
     const COUNT: usize = A::COUNT + B::COUNT;
     const DELAYS: bool = A::DELAYS || B::DELAYS;
+    const SHARED: bool = A::SHARED || B::SHARED;
     const LAST: usize = A::LAST + B::LAST;
 
     type Charges = (A::Charges, B::Charges);
@@ -181,10 +194,17 @@ impl<A: Rules, B: Rules> Rules for (A, B) {
         first.or_stricter(self.1.wait(b, shadow, &mut taken.1).await.after(A::COUNT))
     }
 
-    async fn share(&self, (a, b): &Self::Charges) -> Result<Decision, Fault> {
-        let first = self.0.share(a).await?;
-        let second = self.1.share(b).await.map_err(|it| it.after(A::COUNT))?;
-        Ok(first.or_stricter(second.after(A::COUNT)))
+    async fn check_after<C: Claims<Taken: Send> + Send>(
+        &self,
+        (a, b): &Self::Charges,
+        index: usize,
+        local: C,
+    ) -> Decision {
+        if A::SHARED {
+            self.0.check_after(a, index, local).await
+        } else {
+            self.1.check_after(b, index + A::COUNT, local).await
+        }
     }
 }
 
@@ -193,7 +213,7 @@ pub(super) async fn decide_later<R: Rules>(
     rules: &R,
     charges: &R::Charges,
     shadow: bool,
-) -> Result<Decision, Fault> {
+) -> Decision {
     let probe = |among| rules.claims(charges, among).probe();
     let mut waited = Loan { rules, charges, taken: R::Taken::default() };
     let mut decision = Decision::UNLIMITED;
@@ -205,36 +225,21 @@ pub(super) async fn decide_later<R: Rules>(
         }
         if !decision.is_allowed() {
             drop(waited);
-            return Ok(decision.or_stricter(probe(Among::All)));
+            return decision.or_stricter(probe(Among::All));
         }
     }
-    let taken = match rules.claims(charges, Among::Undelayed).take(false) {
-        Ok((admission, taken)) => {
-            decision = decision.or_stricter(admission);
-            taken
-        }
-        Err(refusal) => return Ok(refusal),
-    };
-    let taken = Loan { rules, charges, taken };
-    decision = decision.or_stricter(rules.share(charges).await?);
-    if decision.is_allowed() {
-        waited.keep();
-        taken.keep();
+    let rest = rules.check_after(charges, 0, rules.claims(charges, Among::Undelayed)).await;
+    if rest.is_allowed() {
+        waited.taken = R::Taken::default();
     }
-    Ok(decision)
+    decision.or_stricter(rest)
 }
 
-/// Tokens that go back unless the request is admitted, so also if it fails or is dropped.
+/// Tokens that were waited for, and go back if the request is then refused or dropped.
 struct Loan<'a, R: Rules> {
     rules: &'a R,
     charges: &'a R::Charges,
     taken: R::Taken,
-}
-
-impl<R: Rules> Loan<'_, R> {
-    fn keep(self) {
-        std::mem::forget(self);
-    }
 }
 
 impl<R: Rules> Drop for Loan<'_, R> {

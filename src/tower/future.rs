@@ -37,6 +37,7 @@ pin_project! {
 struct Held<S, B> {
     later: Later,
     verdict: Option<Verdict>,
+    expose: bool,
     inner: S,
     request: Request<B>,
 }
@@ -44,10 +45,15 @@ struct Held<S, B> {
 impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
     /// `inner` is ready if the verdict is to pass.
     #[inline(always)]
-    pub(super) fn now(verdict: Verdict, inner: &mut S, mut request: Request<B>) -> Self {
+    pub(super) fn now(
+        verdict: Verdict,
+        expose: bool,
+        inner: &mut S,
+        mut request: Request<B>,
+    ) -> Self {
         let state = match verdict {
             Verdict::Pass { decision, fields } => {
-                if let Some(decision) = decision {
+                if expose && let Some(decision) = decision {
                     attach(decision, request.extensions_mut());
                 }
                 State::Serving { future: inner.call(request), fields }
@@ -57,14 +63,13 @@ impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
         Self { state }
     }
 
-    pub(super) fn later(later: Later, inner: S, request: Request<B>) -> Self {
-        let held = Box::new(Held { later, verdict: None, inner, request });
+    pub(super) fn later(later: Later, expose: bool, inner: S, request: Request<B>) -> Self {
+        let held = Box::new(Held { later, verdict: None, expose, inner, request });
         Self { state: State::Waiting { held } }
     }
 }
 
 /// Shows the handler the decision, or that of an outer layer if it binds first.
-#[inline]
 fn attach(decision: Decision, extensions: &mut http::Extensions) {
     if let Some(outer) = extensions.insert(decision) {
         extensions.insert(decision.or_stricter(outer));
@@ -108,8 +113,13 @@ where
                     return Poll::Ready(Ok(reply.map(ResponseBody::reply)));
                 }
                 OldState::Waiting { held } => {
-                    let Held { verdict, mut inner, request, .. } = *held;
-                    self.set(Self::now(verdict.expect("its turn has come"), &mut inner, request));
+                    let Held { verdict, expose, mut inner, request, .. } = *held;
+                    self.set(Self::now(
+                        verdict.expect("its turn has come"),
+                        expose,
+                        &mut inner,
+                        request,
+                    ));
                 }
                 OldState::Serving { .. } | OldState::Done => panic!("polled after completion"),
             }

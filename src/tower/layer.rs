@@ -13,6 +13,7 @@ use crate::http::{Gate, Limit, per_client};
 #[derive(Clone, Debug)]
 pub struct RateLimitLayer {
     gate: Gate,
+    expose: bool,
 }
 
 impl RateLimitLayer {
@@ -26,7 +27,27 @@ impl RateLimitLayer {
 
     /// Judges each request by `gate`. Keep a clone of it to switch shadow mode later.
     pub fn new(gate: Gate) -> Self {
-        Self { gate }
+        Self { gate, expose: false }
+    }
+
+    /// Lets the handler read the [`Decision`](crate::Decision), as an extension of the request. That
+    /// costs an allocation. An exempt request has none, and in shadow mode it may be a refusal.
+    ///
+    /// ```
+    /// use axum::{Extension, Router, routing::get};
+    /// use dripgate::tower::RateLimitLayer;
+    /// use dripgate::{Decision, Limiter, Quota};
+    ///
+    /// async fn usage(Extension(decision): Extension<Decision>) -> String {
+    ///     format!("{} requests left", decision.remaining())
+    /// }
+    ///
+    /// let limit = RateLimitLayer::per_client(Limiter::new(Quota::per_hour(100)));
+    /// let app: Router = Router::new().route("/usage", get(usage)).layer(limit.expose_decision());
+    /// ```
+    #[must_use]
+    pub fn expose_decision(self) -> Self {
+        Self { expose: true, ..self }
     }
 }
 
@@ -34,6 +55,6 @@ impl<S> Layer<S> for RateLimitLayer {
     type Service = RateLimit<S>;
 
     fn layer(&self, inner: S) -> RateLimit<S> {
-        RateLimit { inner, gate: self.gate.clone() }
+        RateLimit { inner, gate: self.gate.clone(), expose: self.expose }
     }
 }

@@ -10,12 +10,12 @@ use crate::http::{Gate, Start};
 
 /// A service behind a [`Gate`], made by [`RateLimitLayer`](super::RateLimitLayer).
 ///
-/// A refusal is a response, and readiness and errors are the inner service's own. An admitted
-/// request carries its [`Decision`](crate::Decision) as an extension.
+/// A refusal is a response, and readiness and errors are the inner service's own.
 #[derive(Clone, Debug)]
 pub struct RateLimit<S> {
     pub(super) inner: S,
     pub(super) gate: Gate,
+    pub(super) expose: bool,
 }
 
 impl<S, B, R> Service<Request<B>> for RateLimit<S>
@@ -34,12 +34,14 @@ where
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         match self.gate.start_request(&request) {
-            Start::Now(verdict) => ResponseFuture::now(verdict, &mut self.inner, request),
+            Start::Now(verdict) => {
+                ResponseFuture::now(verdict, self.expose, &mut self.inner, request)
+            }
             Start::Later(verdict) => {
                 // Give up what readiness reserved, or one client's line could hold every slot of
                 // an inner concurrency limit. The future asks again when its turn comes.
                 self.inner = self.inner.clone();
-                ResponseFuture::later(verdict, self.inner.clone(), request)
+                ResponseFuture::later(verdict, self.expose, self.inner.clone(), request)
             }
         }
     }

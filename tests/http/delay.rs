@@ -22,7 +22,7 @@ fn paced(quota: Quota) -> Limiter<IpAddr> {
 }
 
 fn delaying(quota: Quota, bound: u64) -> RateLimitLayer {
-    RateLimitLayer::per_client(Delay::new(paced(quota), secs(bound)))
+    RateLimitLayer::per_client(Delay::new(paced(quota), secs(bound))).expose_decision()
 }
 
 /// Sends a request from each peer at once, and gives each status with the second that it came in.

@@ -195,7 +195,7 @@ async fn an_edited_reply_has_its_own_length() {
 
 #[tokio::test]
 async fn stacked_layers_describe_the_limit_that_binds() {
-    let layer = |quota| RateLimitLayer::per_client(frozen(quota));
+    let layer = |quota| RateLimitLayer::per_client(frozen(quota)).expose_decision();
     let (tight, loose) = (every(60, 2), every(1, 9));
     for (inner, outer) in [(tight, loose), (loose, tight)] {
         let app = handler().layer(layer(inner)).layer(layer(outer));

@@ -31,7 +31,7 @@ async fn each_client_has_its_own_bucket_in_either_limiter() {
         [RateLimitLayer::per_client(fixed), RateLimitLayer::per_client(frozen(every(60, 2)))]
     {
         let app = handler().layer(layer);
-        assert_eq!(send(&app, from(ALICE)).await.body(), "1 left");
+        assert_eq!(send(&app, from(ALICE)).await.summary(), "200 2 1 60 -");
         assert_eq!((admitted(&app, ALICE, 3).await, admitted(&app, BOB, 3).await), (1, 2));
     }
 }

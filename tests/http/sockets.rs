@@ -34,7 +34,7 @@ async fn http1_and_http2_clients_are_refused_and_get_through_after_the_wait() {
         assert_eq!((head.status(), head.body()), (429, ""));
 
         clock.advance(secs(10));
-        assert_eq!(fetch(&client, Request::get(&url)).await.body(), "0 left");
+        assert_eq!(fetch(&client, Request::get(&url)).await.status(), 200);
     }
 }
 

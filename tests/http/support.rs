@@ -54,7 +54,7 @@ pub fn handler() -> Router {
 }
 
 pub fn app(gate: Gate) -> Router {
-    handler().layer(RateLimitLayer::new(gate))
+    handler().layer(RateLimitLayer::new(gate).expose_decision())
 }
 
 pub fn from(peer: &str) -> Builder {
