@@ -23,7 +23,8 @@ fn sse2(values: &[AtomicU64; 8], wanted: u64) -> u32 {
     // SAFETY: SSE2 is part of x86_64, and the four loads cover exactly the 64 bytes of `values`.
     // They are assembly because Rust has no atomic vector load, and an intrinsic would be a data
     // race. On x86 a plain load is a `Relaxed` one. Should one tear, it is of a value that is being
-    // written, and callers check a match again with an atomic load.
+    // written: a false match costs the table a retry, and a false miss is the same as reading just
+    // before that write.
     unsafe {
         let (a, b, c, d): (__m128i, __m128i, __m128i, __m128i);
         asm!(
@@ -54,9 +55,10 @@ mod tests {
     #[test]
     fn only_whole_values_match_and_each_has_its_own_bit() {
         const WANTED: u64 = 0x8123_4567_89ab_cdef;
-        for bits in 0..256 {
+        for bits in 0..256_u32 {
             // Every near miss shares one half with the wanted value.
-            let value = |i| if bits >> i & 1 == 1 { WANTED } else { WANTED ^ 1 << (9 * i) };
+            let value =
+                |i: usize| if bits >> i & 1 == 1 { WANTED } else { WANTED ^ 1_u64 << (9 * i) };
             let values: [_; 8] = std::array::from_fn(|i| AtomicU64::new(value(i)));
             assert_eq!(equal_bits(&values, WANTED), bits);
         }

@@ -10,45 +10,18 @@
 
 use std::borrow::Borrow;
 use std::cell::Cell;
-use std::hash::{BuildHasherDefault, Hash, Hasher};
+use std::hash::BuildHasherDefault;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock, PoisonError};
 
 use crossbeam_utils::sync::ShardedLock;
-use papaya::{Compute, Equivalent, HashMap, Operation, ResizeMode};
-use seize::Guard as _;
+use papaya::{Compute, HashMap, Operation, ResizeMode};
 
-use super::prefetch;
-
-/// Retired objects that a thread collects before it frees them. Each batch costs a `membarrier`.
-const BATCH: usize = 256;
+use super::stored::{Prehashed, Sought, Stored};
+use super::{Collector, Guard, prefetch};
 
 /// The most keys that are stored under one hash. Chance alone practically never brings a fourth.
 const MAX_ALIKE: usize = 3;
-
-/// Decides when an unlinked entry can be freed.
-pub struct Collector(Arc<seize::Collector>);
-
-impl Collector {
-    pub fn new() -> Self {
-        Self(Arc::new(seize::Collector::new().batch_size(BATCH)))
-    }
-
-    #[inline(always)]
-    pub fn pin(&self) -> Guard<'_> {
-        Guard(self.0.enter())
-    }
-}
-
-/// Keeps every entry that is found through it alive.
-pub struct Guard<'c>(seize::LocalGuard<'c>);
-
-impl Guard<'_> {
-    /// Hands over what this thread has retired without waiting for a full batch.
-    pub fn flush(&self) {
-        self.0.flush();
-    }
-}
 
 /// An entry that was in the map at some time under a guard.
 pub struct Linked<'g, K, V> {
@@ -310,72 +283,4 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
 /// The same shard, and another place in it.
 fn salted(hash: u64, salt: u32) -> u64 {
     hash ^ u64::from(salt.wrapping_mul(0x9e37_79b9))
-}
-
-#[derive(Clone, PartialEq, Eq)]
-struct Stored<K> {
-    hash: u32,
-    /// See [`Shards::halve`].
-    is_filler: bool,
-    key: K,
-}
-
-impl<K> Stored<K> {
-    #[inline(always)]
-    fn new(hash: u64, key: K) -> Self {
-        Self { hash: hash as u32, is_filler: false, key }
-    }
-
-    #[inline(always)]
-    fn is<Q: Eq + ?Sized>(&self, key: &Q) -> bool
-    where
-        K: Borrow<Q>,
-    {
-        !self.is_filler && self.key.borrow() == key
-    }
-}
-
-impl<K> Hash for Stored<K> {
-    #[inline(always)]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u32(self.hash);
-    }
-}
-
-/// Finds the first entry with about this hash whose key passes a test.
-struct Sought<F>(u32, F);
-
-impl<F> Hash for Sought<F> {
-    #[inline(always)]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u32(self.0);
-    }
-}
-
-impl<K, F: Fn(&Stored<K>) -> bool> Equivalent<Stored<K>> for Sought<F> {
-    #[inline(always)]
-    fn equivalent(&self, stored: &Stored<K>) -> bool {
-        (self.1)(stored)
-    }
-}
-
-/// Passes a stored hash through. papaya takes the slot from the low bits and a tag from the top
-/// seven, so it goes in both halves.
-#[derive(Default)]
-struct Prehashed(u64);
-
-impl Hasher for Prehashed {
-    #[inline(always)]
-    fn write_u32(&mut self, hash: u32) {
-        self.0 = u64::from(hash) << 32 | u64::from(hash);
-    }
-
-    fn write(&mut self, _: &[u8]) {
-        unreachable!("every key here hashes as one u32");
-    }
-
-    #[inline(always)]
-    fn finish(&self) -> u64 {
-        self.0
-    }
 }
