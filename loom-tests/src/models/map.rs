@@ -50,16 +50,18 @@ fn reset_against_check() {
         .ends(Keyed::state, &["ok, done => owes 0, holds 1", "ok, done => owes 1, holds 1"]);
 }
 
+/// The loser of the insert goes on by the slow path, which has a load and a reading of its own.
 #[test]
 fn a_moving_clock_refuses_no_new_key_that_has_a_token() {
     Race::new(|| Keyed::map(burst(2), Clock::moving()))
         .role(Keyed::check)
         .role(|world| {
+            let first = world.check();
             world.clock.advance(5 * SECOND);
-            world.check()
+            first + " " + &world.check()
         })
         .preemptions(2)
-        .ends(Keyed::state, &["ok, ok => owes 1, holds 1", "ok, ok => owes 2, holds 1"]);
+        .ends(Keyed::state, &["ok, ok ok => owes 1, holds 1", "ok, ok ok => owes 2, holds 1"]);
 }
 
 /// It also covers unlink against reinsert: the check may replace the entry that is being unlinked.

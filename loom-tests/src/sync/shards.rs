@@ -143,7 +143,8 @@ impl<K: Eq + Clone + 'static, V: 'static> Shards<K, V> {
         guard.hold(&self.0).load(self.0.slot(hash))
     }
 
-    pub fn halve(&self, _: usize, _: usize, _: Linked<'_, K, V>, _: impl Fn() -> V, _: &Guard<'_>) {}
+    pub fn halve(&self, _: usize, _: usize, _: Linked<'_, K, V>, _: impl Fn() -> V, _: &Guard<'_>) {
+    }
 
     pub fn grow_early(&self, _: usize, _: &Guard<'_>) {}
 

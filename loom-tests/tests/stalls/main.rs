@@ -28,6 +28,8 @@ const THREADS: u64 = 8;
 const ROUNDS: usize = 10_000;
 
 /// A token's interval is far above the margin for early readings, which would mask a wrong refusal.
+/// With a burst of 2, a batch's old reading cannot admit behind a newer one, so a key's admissions
+/// take effect in the order of their ticks. The check of promise 2 relies on that.
 const RATE: Rate = Rate { tokens: 1, period: 1_000_000, burst: 2 };
 
 /// Few enough that threads meet on a key, and enough that keys go idle.
@@ -55,7 +57,9 @@ struct Keyed {
 
 impl Subject for Keyed {
     fn take(&self, key: u64, cost: u64, clock: &Clock) -> Step {
-        self.map.decide(Key { hash: (self.hash)(key), key: &key }, None, Ask::take(cost), clock).step
+        self.map
+            .decide(Key { hash: (self.hash)(key), key: &key }, None, Ask::take(cost), clock)
+            .step
     }
 
     fn take_run(&self, run: &[(u64, u64)], clock: &Clock, mut each: impl FnMut(Step)) {
