@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the tests in tests/core under a sanitizer, on x86-64 or Arm Linux.
+# Runs tests/core and the stress test with stalls under a sanitizer, on Linux.
 #
 #   scripts/sanitize.sh address|thread [TEST ARGUMENTS...]
 #
@@ -60,5 +60,6 @@ export LSAN_OPTIONS="suppressions='$root/$package/leaks'"
 printf 'race:seize::raw::collector::Collector*::%s\n' traverse free_batch >"$package/races"
 TSAN_OPTIONS+=" suppressions='$root/$package/races'"
 
-cargo test --manifest-path "$package/Cargo.toml" --target-dir "$package/$sanitizer" \
-    --target "$(rustc --print host-tuple)" "${std[@]}" --test core -- "$@"
+declare -ra build=(--target-dir "$package/$sanitizer" --target "$(rustc --print host-tuple)" "${std[@]}")
+cargo test "${build[@]}" --manifest-path "$package/Cargo.toml" --test core -- "$@"
+cargo test "${build[@]}" --package loom-tests --test stalls -- "$@"

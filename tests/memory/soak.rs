@@ -1,19 +1,22 @@
-//! Ten minutes of churn, spikes, quota changes and cancelled waits, on the real clock and with no
-//! clean-up call. Run one at a time, each in a process of its own:
+//! Ten minutes of churn, spikes, quota changes and cancelled waits, with no clean-up call.
+//! Run one at a time, each in a process of its own:
 //!
 //! `cargo test --release --features tokio --test memory -- --ignored --nocapture soak::usual`
 //!
 //! A run has three cycles of 20 periods, and a key is in debt for one period. In the first, the heap
 //! must be flat after five periods. The others open with a spike, and must end with two thirds of
 //! what it added given back. The rest is tables, which shrink slowly as new keys pass through them.
+//!
+//! The load is paced in real time, but it moves the limiter's clock itself, so a busy machine makes
+//! the run longer and leaves the number of keys in debt as it is.
 //! `DRIPGATE_SOAK_SECONDS` sets another length, with the same keys in it.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use dripgate::{Limiter, Quota, Refusal};
+use dripgate::{Limiter, ManualClock, Quota, Refusal};
 use futures_util::future::join_all;
 
 use crate::counting;
@@ -23,6 +26,8 @@ const PERIODS: u32 = 3 * CYCLE;
 /// Load is sent in this many slices a period, with a sleep after each.
 const SLICES: u32 = 100;
 const THREADS: u64 = 2;
+/// New keys between two steps of the clock.
+const STEP: u64 = 50;
 /// The new keys in the period of a spike, as a multiple of the usual number.
 const SPIKE: u64 = 8;
 
@@ -51,15 +56,22 @@ fn soak(keys: u64, cap: usize) {
     let seconds = std::env::var("DRIPGATE_SOAK_SECONDS").map_or(600, |it| it.parse().unwrap());
     let period = Duration::from_secs(seconds) / PERIODS;
     let (admitted, refused, before) = (Timings::new(), Timings::new(), counting::total());
-    let limiter = Limiter::builder(Quota::new(1, period).unwrap()).max_keys(cap).build();
-    let run = &Run { limiter, keys, period, start: Instant::now(), admitted, refused };
+    let (quota, clock) = (Quota::new(1, period).unwrap(), ManualClock::new());
+    let limiter = Limiter::builder(quota).max_keys(cap).clock(clock.clone()).build();
+    let (start, next_slice) = (Instant::now(), AtomicU32::new(0));
+    let run = &Run { limiter, clock, keys, period, start, next_slice, admitted, refused };
 
     let (peaks, cancelled) = thread::scope(|scope| {
-        for thread in 0..THREADS {
-            scope.spawn(move || run.churn(thread));
-        }
         let waits = scope.spawn(|| run.cancel_waits());
-        (run.replan_and_watch(cap, before), waits.join().unwrap())
+        let peaks = scope.spawn(|| run.replan_and_watch(cap, before));
+        let churners: Vec<_> = (0..THREADS).map(|it| scope.spawn(move || run.churn(it))).collect();
+        let panics = churners.into_iter().filter_map(|churner| churner.join().err()).count();
+        if panics > 0 {
+            // Lets the threads that follow the clock come to an end.
+            run.clock.set(Duration::MAX);
+            panic!("a check failed");
+        }
+        (peaks.join().unwrap(), waits.join().unwrap())
     });
 
     println!("{cancelled} waits cancelled");
@@ -88,7 +100,7 @@ fn soak(keys: u64, cap: usize) {
         if is_at_cap {
             assert!(spike < warm + warm / 4, "the cap did not hold the heap down");
         } else {
-            assert!(spike > 2 * warm, "the machine was too busy to send a spike");
+            assert!(spike > 2 * warm, "the spike did not show");
             assert!(after - warm < (spike - warm) / 3, "the heap did not come back");
         }
     }
@@ -96,48 +108,64 @@ fn soak(keys: u64, cap: usize) {
 
 struct Run {
     limiter: Limiter<u64>,
+    clock: ManualClock,
     keys: u64,
     period: Duration,
     start: Instant,
+    next_slice: AtomicU32,
     admitted: Timings,
     refused: Timings,
 }
 
 impl Run {
-    /// The number of each slice, when its time has come.
+    fn start_of(&self, slice: u32) -> Duration {
+        self.period * slice / SLICES
+    }
+
+    /// The number of each slice, once the limiter's clock has come to it.
     fn slices(&self) -> impl Iterator<Item = u32> {
         (0..PERIODS * SLICES).inspect(|&slice| {
-            thread::sleep((self.period * slice / SLICES).saturating_sub(self.start.elapsed()));
+            while self.clock.elapsed() < self.start_of(slice) {
+                thread::sleep(self.start_of(1) / 4);
+            }
         })
     }
 
-    /// New keys, of which a few bring a quota of their own or come back under a later quota.
+    /// Sends slices of new keys, in turn with the other threads, and moves the clock along.
     fn churn(&self, thread: u64) {
-        let usual = self.keys / THREADS / u64::from(SLICES);
         let mut keys = (1 << 32..).map(|index| index * THREADS + thread);
-        for slice in self.slices() {
+        let slices = std::iter::repeat_with(|| self.next_slice.fetch_add(1, Relaxed));
+        for slice in slices.take_while(|&slice| slice < PERIODS * SLICES) {
+            thread::sleep(self.start_of(slice).saturating_sub(self.start.elapsed()));
             let is_spike = slice >= CYCLE * SLICES && (slice / SLICES).is_multiple_of(CYCLE);
-            for key in keys.by_ref().take((usual * if is_spike { SPIKE } else { 1 }) as usize) {
-                let start = Instant::now();
-                match self.limiter.check(&key).refusal() {
-                    None => self.admitted.record(start.elapsed()),
-                    Some(Refusal::AtCapacity) => self.refused.record(start.elapsed()),
-                    Some(refusal) => panic!("a new key was refused: {refusal}"),
-                }
-                if key % 64 < THREADS {
-                    let earlier = key - self.keys / 2;
-                    let plan = self.limiter.quota().with_burst(key / 64 % 5_000);
-                    let _ = self.limiter.check_with(&earlier, plan, 0);
-                    let _ = self.limiter.check_n(&(earlier - THREADS), 0);
-                }
+            let steps = self.keys * if is_spike { SPIKE } else { 1 } / u64::from(SLICES) / STEP;
+            for _ in 0..steps {
+                keys.by_ref().take(STEP as usize).for_each(|key| self.send(key));
+                self.clock.advance(self.start_of(1) / steps as u32);
             }
+        }
+    }
+
+    /// Checks a new key. Now and then, earlier keys come back under other quotas.
+    fn send(&self, key: u64) {
+        let start = Instant::now();
+        match self.limiter.check(&key).refusal() {
+            None => self.admitted.record(start.elapsed()),
+            Some(Refusal::AtCapacity) => self.refused.record(start.elapsed()),
+            Some(refusal) => panic!("a new key was refused: {refusal}"),
+        }
+        if key % 64 < THREADS {
+            let earlier = key - self.keys / 2;
+            let plan = self.limiter.quota().with_burst(key / 64 % 5_000);
+            let _ = self.limiter.check_with(&earlier, plan, 0);
+            let _ = self.limiter.check_n(&(earlier - THREADS), 0);
         }
     }
 
     /// Lines form on ever new keys. Some waits time out, and the rest are dropped.
     fn cancel_waits(&self) -> usize {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-        let patience = self.period / SLICES / 4;
+        let patience = self.start_of(1) / 4;
         let cancel = |slice: u32| {
             let wait = |index: u32| async move {
                 let key = u64::from(slice * 4 + index % 4);
