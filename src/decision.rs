@@ -1,5 +1,6 @@
 //! The answer to a request.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::time::Duration;
 
@@ -70,7 +71,7 @@ pub struct Decision {
 impl Decision {
     /// The decision of no limit at all. Any other binds before it.
     pub(crate) const UNLIMITED: Self = Self::new(
-        Scale::new(Rate { tokens: 25, period: 1, burst: MAX_BURST }),
+        Scale::new(Rate { tokens: 25, period: 1, burst: MAX_BURST + 1 }),
         Step { verdict: Verdict::Untracked, debt: 0, detail: 0 },
     );
 
@@ -165,13 +166,23 @@ impl Decision {
         Self { index: self.index.saturating_add(count as u32), ..self }
     }
 
-    /// The one of two decisions that binds: a refusal before an admission, then the longer wait or
-    /// the fewer tokens, then `self`.
+    /// The time until `remaining` next rises: zero for a full bucket, `Duration::MAX` for never.
+    #[inline(always)]
+    pub(crate) fn next_token(&self) -> Duration {
+        let units = self.debt.checked_sub(1).map_or(0, |debt| debt % self.scale.unit + 1);
+        self.scale.duration(units).unwrap_or(Duration::MAX)
+    }
+
+    /// The one of two decisions that binds: a refusal before an admission, then the fewer tokens,
+    /// then the longer wait, then `self`.
     #[inline(always)]
     pub(crate) fn or_stricter(self, other: Self) -> Self {
         let wait = |decision: &Self| decision.retry_after().unwrap_or(Duration::MAX);
         let other_binds = match (self.is_allowed(), other.is_allowed()) {
-            (true, true) => other.remaining() < self.remaining(),
+            (true, true) => match other.remaining().cmp(&self.remaining()) {
+                Ordering::Equal => other.next_token() > self.next_token(),
+                order => order.is_lt(),
+            },
             (false, false) => wait(&other) > wait(&self),
             (allowed, _) => allowed,
         };

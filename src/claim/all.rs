@@ -81,12 +81,25 @@ pub trait Claims: Sealed {
 
     /// Takes all or nothing. `probed` says that a probe has just passed.
     #[doc(hidden)]
-    fn take(&self, probed: bool) -> Result<(Decision, Self::Taken), Decision>;
+    fn take(&self, probed: bool) -> Take<Self>;
+
+    /// Probes, hands the result to `between`, and unless that fails, takes all or nothing.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn take_after<T>(
+        &self,
+        between: impl FnOnce(Decision) -> Result<T, Decision>,
+    ) -> Result<(T, Take<Self>), Decision> {
+        Ok((between(self.probe())?, self.take(true)))
+    }
 
     /// Undoes a take.
     #[doc(hidden)]
     fn give_back(&self, taken: Self::Taken);
 }
+
+/// An admission and what is needed to undo it, or a refusal.
+pub type Take<C> = Result<(Decision, <C as Claims>::Taken), Decision>;
 
 pub trait Sealed {}
 
@@ -108,8 +121,17 @@ impl<L: Store<Q>, Q: ?Sized> Claims for Claim<'_, L, Q> {
 
     #[inline(always)]
     fn take(&self, _: bool) -> Result<(Decision, Decision), Decision> {
-        let decision = self.check();
-        if decision.is_allowed() { Ok((decision, decision)) } else { Err(decision) }
+        taken(self.check())
+    }
+
+    #[inline(always)]
+    fn take_after<T>(
+        &self,
+        between: impl FnOnce(Decision) -> Result<T, Decision>,
+    ) -> Result<(T, Take<Self>), Decision> {
+        let (value, decision) =
+            self.limiter.take_after(self.key, self.quota.as_ref(), self.cost, between)?;
+        Ok((value, taken(decision)))
     }
 
     fn give_back(&self, taken: Decision) {
@@ -119,28 +141,45 @@ impl<L: Store<Q>, Q: ?Sized> Claims for Claim<'_, L, Q> {
     }
 }
 
-/// Takes `first` and then `last`. `merge` joins their decisions.
+/// For one claim, the admission is all that is needed to undo it.
+#[inline(always)]
+fn taken(decision: Decision) -> Result<(Decision, Decision), Decision> {
+    if decision.is_allowed() { Ok((decision, decision)) } else { Err(decision) }
+}
+
+/// Takes `first` and then `last`, whose limits are counted from the two `offsets`.
 #[inline(always)]
 fn take_in_turn<A: Claims, B: Claims>(
     first: &A,
     last: &B,
+    offsets: [usize; 2],
     probed: bool,
-    merge: impl Fn(Decision, Decision) -> Decision,
 ) -> Result<(Decision, A::Taken, B::Taken), Decision> {
-    if !probed {
-        let refusal = last.probe();
-        if !refusal.is_allowed() {
-            return Err(merge(first.probe(), refusal));
-        }
-    }
-    let (one, taken) = first.take(probed).map_err(|refusal| merge(refusal, Decision::UNLIMITED))?;
-    match last.take(true) {
-        Ok((other, also_taken)) => Ok((merge(one, other), taken, also_taken)),
+    let ((one, taken), last_taken) = if probed {
+        (first.take(true).map_err(|refusal| refusal.after(offsets[0]))?, last.take(true))
+    } else {
+        last.take_after(
+            #[inline(always)]
+            |probe| match probe.is_allowed() {
+                true => first.take(false).map_err(|refusal| refusal.after(offsets[0])),
+                false => Err(merge([first.probe(), probe], offsets)),
+            },
+        )?
+    };
+    match last_taken {
+        Ok((other, also_taken)) => Ok((merge([one, other], offsets), taken, also_taken)),
         Err(refusal) => {
             first.give_back(taken);
-            Err(merge(Decision::UNLIMITED, refusal))
+            Err(refusal.after(offsets[1]))
         }
     }
+}
+
+/// The one of two decisions that binds. On a tie, the one that stands first.
+#[inline(always)]
+fn merge([a, b]: [Decision; 2], offsets: [usize; 2]) -> Decision {
+    let (a, b) = (a.after(offsets[0]), b.after(offsets[1]));
+    if offsets[0] <= offsets[1] { a.or_stricter(b) } else { b.or_stricter(a) }
 }
 
 impl<A, B> Sealed for (A, B) {}
@@ -160,13 +199,14 @@ impl<A: Claims, B: Claims> Claims for (A, B) {
     }
 
     #[inline(always)]
-    fn take(&self, probed: bool) -> Result<(Decision, Self::Taken), Decision> {
-        let merge = |a: Decision, b: Decision| a.or_stricter(b.after(self.0.count()));
+    fn take(&self, probed: bool) -> Take<Self> {
+        let count = self.0.count();
         if A::FIXED == 0 {
-            take_in_turn(&self.0, &self.1, probed, merge).map(|(decision, a, b)| (decision, (a, b)))
+            let (decision, a, b) = take_in_turn(&self.0, &self.1, [0, count], probed)?;
+            Ok((decision, (a, b)))
         } else {
-            let taken = take_in_turn(&self.1, &self.0, probed, |b, a| merge(a, b));
-            taken.map(|(decision, b, a)| (decision, (a, b)))
+            let (decision, b, a) = take_in_turn(&self.1, &self.0, [count, 0], probed)?;
+            Ok((decision, (a, b)))
         }
     }
 
@@ -174,137 +214,4 @@ impl<A: Claims, B: Claims> Claims for (A, B) {
         self.0.give_back(a);
         self.1.give_back(b);
     }
-}
-
-/// Implements [`Claims`] for `$type` by viewing it as `$view`, which has them already.
-macro_rules! claims_as {
-    ([$($generics:tt)*] $type:ty, $view:ty, |$this:pat_param| $as_view:expr) => {
-        impl<$($generics)*> Sealed for $type {}
-
-        impl<$($generics)*> Claims for $type {
-            const FIXED: usize = <$view>::FIXED;
-            type Taken = <$view as Claims>::Taken;
-
-            #[inline(always)]
-            fn count(&self) -> usize {
-                let $this = self;
-                <_ as Claims>::count($as_view)
-            }
-
-            #[inline(always)]
-            fn probe(&self) -> Decision {
-                let $this = self;
-                <_ as Claims>::probe($as_view)
-            }
-
-            #[inline(always)]
-            fn take(&self, probed: bool) -> Result<(Decision, Self::Taken), Decision> {
-                let $this = self;
-                <_ as Claims>::take($as_view, probed)
-            }
-
-            fn give_back(&self, taken: Self::Taken) {
-                let $this = self;
-                <_ as Claims>::give_back($as_view, taken);
-            }
-        }
-    };
-}
-
-claims_as!([C: Claims + ?Sized] &C, C, |this| &**this);
-claims_as!([C: Claims] Vec<C>, [C], |this| this.as_slice());
-claims_as!([C: Claims, const N: usize] [C; N], [C], |this| this.as_slice());
-claims_as!([A: Claims, B: Claims, C: Claims] (A, B, C), (A, (B, C)), |(a, b, c)| &(a, (b, c)));
-claims_as!(
-    [A: Claims, B: Claims, C: Claims, D: Claims] (A, B, C, D),
-    (A, (B, C, D)),
-    |(a, b, c, d)| &(a, (b, c, d))
-);
-claims_as!(
-    [A: Claims, B: Claims, C: Claims, D: Claims, E: Claims] (A, B, C, D, E),
-    (A, (B, C, D, E)),
-    |(a, b, c, d, e)| &(a, (b, c, d, e))
-);
-claims_as!(
-    [A: Claims, B: Claims, C: Claims, D: Claims, E: Claims, F: Claims] (A, B, C, D, E, F),
-    (A, (B, C, D, E, F)),
-    |(a, b, c, d, e, f)| &(a, (b, c, d, e, f))
-);
-
-impl<C> Sealed for Option<C> {}
-
-impl<C: Claims> Claims for Option<C> {
-    const FIXED: usize = C::FIXED;
-    type Taken = Option<C::Taken>;
-
-    #[inline(always)]
-    fn count(&self) -> usize {
-        self.as_ref().map_or(1, C::count)
-    }
-
-    #[inline]
-    fn probe(&self) -> Decision {
-        self.as_ref().map_or(Decision::UNLIMITED, C::probe)
-    }
-
-    #[inline(always)]
-    fn take(&self, probed: bool) -> Result<(Decision, Self::Taken), Decision> {
-        match self {
-            Some(claims) => claims.take(probed).map(|(decision, taken)| (decision, Some(taken))),
-            None => Ok((Decision::UNLIMITED, None)),
-        }
-    }
-
-    fn give_back(&self, taken: Self::Taken) {
-        if let Some((claims, taken)) = self.as_ref().zip(taken) {
-            claims.give_back(taken);
-        }
-    }
-}
-
-impl<C> Sealed for [C] {}
-
-impl<C: Claims> Claims for [C] {
-    /// A list may be of any length, so one such limit in it counts as too many.
-    const FIXED: usize = 2 * C::FIXED;
-    type Taken = Vec<C::Taken>;
-
-    fn count(&self) -> usize {
-        self.iter().map(C::count).sum()
-    }
-
-    fn probe(&self) -> Decision {
-        let probes = with_offsets(self).map(|(claims, offset)| claims.probe().after(offset));
-        probes.fold(Decision::UNLIMITED, Decision::or_stricter)
-    }
-
-    fn take(&self, probed: bool) -> Result<(Decision, Self::Taken), Decision> {
-        if !probed && let Some(refusal) = Some(self.probe()).filter(|probe| !probe.is_allowed()) {
-            return Err(refusal);
-        }
-        let (mut binding, mut all) = (Decision::UNLIMITED, Vec::with_capacity(self.len()));
-        for (claims, offset) in with_offsets(self) {
-            match claims.take(true) {
-                Ok((decision, taken)) => {
-                    binding = binding.or_stricter(decision.after(offset));
-                    all.push(taken);
-                }
-                Err(refusal) => {
-                    self.give_back(all);
-                    return Err(refusal.after(offset));
-                }
-            }
-        }
-        Ok((binding, all))
-    }
-
-    fn give_back(&self, taken: Self::Taken) {
-        self.iter().zip(taken).for_each(|(claims, taken)| claims.give_back(taken));
-    }
-}
-
-/// Each item with the number of limits before it.
-fn with_offsets<C: Claims>(list: &[C]) -> impl Iterator<Item = (&C, usize)> {
-    list.iter()
-        .scan(0, |next, claims| Some((claims, std::mem::replace(next, *next + claims.count()))))
 }

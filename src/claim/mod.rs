@@ -2,6 +2,7 @@
 
 mod all;
 mod hold;
+mod lists;
 
 use std::fmt;
 

@@ -295,6 +295,29 @@ where
         Decision::from(outcome).or_untracked(self.0.allow_at_capacity, ask.spent())
     }
 
+    #[inline(always)]
+    fn take_after<T>(
+        &self,
+        key: Key<'_, Q>,
+        quota: Option<&Quota>,
+        cost: u64,
+        between: impl FnOnce(Decision) -> Result<T, Decision>,
+    ) -> Result<(T, Decision), Decision> {
+        let Shared { map, clock, allow_at_capacity, .. } = &*self.0;
+        let decision =
+            |outcome, spent| Decision::from(outcome).or_untracked(*allow_at_capacity, spent);
+        let rate = quota.map(|quota| &quota.0);
+        let (value, taken) = map.take_after(
+            key,
+            rate,
+            cost,
+            clock,
+            #[inline(always)]
+            |probe| between(decision(probe, 0)),
+        )?;
+        Ok((value, decision(taken, cost)))
+    }
+
     fn give_back(&self, key: Key<'_, Q>, tokens: u64, taken: &Decision) {
         if let Some(taken) = taken.taken() {
             self.0.map.give_back(key, tokens, &taken, &self.0.clock);

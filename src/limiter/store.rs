@@ -16,6 +16,19 @@ pub trait Store<Q: ?Sized> {
     /// Decides under `quota`, which only a `Limiter` is ever given, or under its own.
     fn decide(&self, key: Key<'_, Q>, quota: Option<&Quota>, ask: Ask) -> Decision;
 
+    /// Probes `cost`, hands the result to `between`, and unless that fails, takes it.
+    #[inline(always)]
+    fn take_after<T>(
+        &self,
+        key: Key<'_, Q>,
+        quota: Option<&Quota>,
+        cost: u64,
+        between: impl FnOnce(Decision) -> Result<T, Decision>,
+    ) -> Result<(T, Decision), Decision> {
+        let value = between(self.decide(key, quota, Ask::probe(cost)))?;
+        Ok((value, self.decide(key, quota, Ask::take(cost))))
+    }
+
     /// Returns `tokens` of what the decision `taken` took, less what has refilled since.
     fn give_back(&self, key: Key<'_, Q>, tokens: u64, taken: &Decision);
 }

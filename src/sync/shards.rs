@@ -113,6 +113,21 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
         })
     }
 
+    /// [`Self::get`], except that it misses salted keys.
+    #[inline(always)]
+    pub fn get_usually<'g, Q>(
+        &self,
+        hash: u64,
+        key: &Q,
+        guard: &'g Guard<'_>,
+    ) -> Option<Linked<'g, K, V>>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        self.find(hash, |stored| stored.is(key), guard)
+    }
+
     #[cold]
     #[inline(never)]
     fn find_salted<'g>(

@@ -7,8 +7,17 @@ use super::{Entry, Key, Map, RUN, carry};
 use crate::engine::meter::{Meter, Outcome};
 use crate::engine::scale::{Rate, Step};
 use crate::engine::time::{Now, Time};
-use crate::engine::word::{Ask, Mode, Seen, retry};
+use crate::engine::word::{Ask, Mode, Seen, Word, retry};
 use crate::sync::{Guard, Linked};
+
+/// A known key under an unchanged quota: its word, what that held, and the time after that.
+#[derive(Clone, Copy)]
+struct Hit<'g> {
+    word: &'g Word,
+    seen: Seen,
+    meter: &'g Meter,
+    now: Now,
+}
 
 impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
     /// Decides for `key` under `rate`, or under the limiter's rate if there is none.
@@ -25,14 +34,68 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         Q: Eq + ToOwned<Owned = K> + ?Sized,
     {
         let guard = self.collector.pin();
-        let found = self.find(key, &guard);
-        if let Some(entry) = found.map(Linked::value)
-            && let Some((seen, meter)) = self.usable(entry, rate, &guard)
-            && let Some(step) = entry.word.attempt(seen, Now::quick(time), meter, ask)
+        self.decide_on(self.hit(key, rate, time, &guard), key, rate, ask, time)
+    }
+
+    /// Probes `cost`, hands the result to `between`, and unless that fails, takes it. One lookup and
+    /// one reading of the clock serve both, so to the word it is a check that stalled meanwhile.
+    #[inline(always)]
+    pub fn take_after<Q, T, E>(
+        &self,
+        key: Key<'_, Q>,
+        rate: Option<&Rate>,
+        cost: u64,
+        time: &impl Time,
+        between: impl FnOnce(Outcome) -> Result<T, E>,
+    ) -> Result<(T, Outcome), E>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        let guard = self.collector.pin();
+        let hit = self.hit(key, rate, time, &guard);
+        let value = between(self.decide_on(hit, key, rate, Ask::probe(cost), time))?;
+        Ok((value, self.decide_on(hit, key, rate, Ask::take(cost), time)))
+    }
+
+    /// Decides on a hit if it can, and otherwise starts again.
+    #[inline(always)]
+    fn decide_on<Q>(
+        &self,
+        hit: Option<Hit<'_>>,
+        key: Key<'_, Q>,
+        rate: Option<&Rate>,
+        ask: Ask,
+        time: &impl Time,
+    ) -> Outcome
+    where
+        K: Borrow<Q>,
+        Q: Eq + ToOwned<Owned = K> + ?Sized,
+    {
+        if let Some(Hit { word, seen, meter, now }) = hit
+            && let Some(step) = word.attempt(seen, now, meter, ask)
         {
             return Outcome { scale: meter.scale, step };
         }
-        self.decide_again(key, found, rate, ask, time, &guard)
+        // It takes a guard of its own, so that the caller's can stay in registers.
+        self.decide_again(key, rate, ask, time)
+    }
+
+    #[inline(always)]
+    fn hit<'g, Q>(
+        &'g self,
+        key: Key<'_, Q>,
+        rate: Option<&Rate>,
+        time: &impl Time,
+        guard: &'g Guard<'_>,
+    ) -> Option<Hit<'g>>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        let entry = self.shards.get_usually(key.hash, key.key, guard)?.value();
+        let (seen, meter) = self.usable(entry, rate)?;
+        Some(Hit { word: &entry.word, seen, meter, now: Now::quick(time) })
     }
 
     /// Takes each `(key, cost)` of a run of at most [`RUN`], in order. The cache misses overlap,
@@ -64,47 +127,39 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
         let now = Now::ordered(time);
         for (hit, &(key, cost)) in hits.into_iter().zip(run) {
             if let Some((entry, before)) = hit
-                && let Some((seen, meter)) = self.usable(entry, None, &guard)
+                && let Some((seen, meter)) = self.usable(entry, None)
                 && let Some(step) = entry.word.attempt_in_run(before, seen, now, meter, cost)
             {
                 each(Outcome { scale: meter.scale, step }, cost);
             } else {
-                let found = self.find(key, &guard);
-                each(self.decide_again(key, found, None, Ask::take(cost), time, &guard), cost);
+                each(self.decide_again(key, None, Ask::take(cost), time), cost);
             }
         }
     }
 
     /// The value of the entry's word and its meter, if it is in use under an unchanged quota.
     #[inline(always)]
-    fn usable<'g>(
-        &'g self,
-        entry: &'g Entry,
-        rate: Option<&Rate>,
-        guard: &Guard<'_>,
-    ) -> Option<(Seen, &'g Meter)> {
+    fn usable<'g>(&'g self, entry: &'g Entry, rate: Option<&Rate>) -> Option<(Seen, &'g Meter)> {
         let seen = entry.word.load();
-        seen.is_in_use().then_some(seen).zip(self.meters.serving(&entry.meter, rate, guard))
+        seen.is_in_use().then_some(seen).zip(self.meters.serving(&entry.meter, rate))
     }
 
-    /// Decides in every other case, starting from a lookup that the caller has just made.
+    /// Decides in every other case.
     #[inline(never)]
     fn decide_again<Q>(
         &self,
         key: Key<'_, Q>,
-        found: Option<Linked<'_, K, Entry>>,
         rate: Option<&Rate>,
         ask: Ask,
         time: &impl Time,
-        guard: &Guard<'_>,
     ) -> Outcome
     where
         K: Borrow<Q>,
         Q: Eq + ToOwned<Owned = K> + ?Sized,
     {
-        let mut first = Some(found);
+        let guard = &self.collector.pin();
         retry(|| {
-            let found = first.take().unwrap_or_else(|| self.find(key, guard));
+            let found = self.find(key, guard);
             let wanted = self.meters.wanted(rate, guard);
             let scale = self.meters.get(wanted).scale;
             let fresh = scale.judge(0, ask.cost, ask.spends());
