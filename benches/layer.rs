@@ -6,7 +6,7 @@
 //!
 //! Each call builds a request as axum would hand it over, polls the service to its response and
 //! drops that. "Added" is the median over interleaved rounds of that time, less the same round's
-//! time with no layer. With `serve none|dripgate|governor` this is the server for `layer_wrk.sh`.
+//! time with no layer. With `serve LAYER` this is the server for `layer_wrk.sh`.
 
 use std::convert::Infallible;
 use std::future::ready;
@@ -16,15 +16,17 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use axum::Router;
 use axum::body::Body;
 use axum::extract::ConnectInfo;
+use axum::response::IntoResponse;
 use axum::routing::get;
+use axum::{Router, ServiceExt};
 use dripgate::tower::RateLimitLayer;
 use dripgate::{FixedLimiter, Limiter, Quota};
 use governor::middleware::StateInformationMiddleware;
 use http::header::CONTENT_TYPE;
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode};
+use tower::util::{MapResponse, MapResponseLayer};
 use tower::{Layer, Service, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
@@ -137,15 +139,53 @@ fn compare(case: Case, clients: u32) {
 #[tokio::main(flavor = "current_thread")]
 async fn serve(layer: &str) -> std::io::Result<()> {
     let app = Router::new().route("/", get(async || results()));
-    let app = match layer {
-        "none" => app,
-        "dripgate" => app.layer(RateLimitLayer::per_client(Limiter::new(IDLE.quota()))),
-        "governor" => app.layer(IDLE.governor()),
-        _ => panic!("{layer:?} is not none, dripgate or governor"),
-    };
+    let limit = RateLimitLayer::per_client(Limiter::new(IDLE.quota()));
+    match layer {
+        "none" => run(app).await,
+        "headers" => run(app.layer(MapResponseLayer::new(constant_headers))).await,
+        "dripgate" => run(app.layer(limit)).await,
+        "governor" => run(app.layer(IDLE.governor())).await,
+        "dripgate-around" => run_service(limit.layer(app.with_state(()))).await,
+        "governor-around" => run_service(IDLE.governor().layer(app.with_state(()))).await,
+        _ => panic!("layer_wrk.sh lists the layers, and {layer:?} is not one"),
+    }
+}
+
+/// What sending the headers costs, with no limiter at all.
+fn constant_headers(mut response: Response<Body>) -> Response<Body> {
+    let headers = response.headers_mut();
+    headers.insert(
+        const { HeaderName::from_static("x-ratelimit-remaining") },
+        const { HeaderValue::from_static("999") },
+    );
+    headers.insert(
+        const { HeaderName::from_static("x-ratelimit-limit") },
+        const { HeaderValue::from_static("1000") },
+    );
+    headers.insert(
+        const { HeaderName::from_static("x-ratelimit-reset") },
+        const { HeaderValue::from_static("1") },
+    );
+    response
+}
+
+/// `with_state` builds the routes once, as the router's own `into_make_service` does.
+async fn run(app: Router) -> std::io::Result<()> {
+    run_service(app.with_state(())).await
+}
+
+async fn run_service<S, B: 'static>(service: S) -> std::io::Result<()>
+where
+    S: Service<Request<Body>, Response = Response<B>, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + 'static,
+    Response<B>: IntoResponse,
+{
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     println!("http://{}/", listener.local_addr()?);
-    axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await
+    let service = MapResponse::new(service, IntoResponse::into_response);
+    axum::serve(listener, service.into_make_service_with_connect_info::<SocketAddr>()).await
 }
 
 fn main() -> std::io::Result<()> {

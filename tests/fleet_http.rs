@@ -3,7 +3,6 @@
 #[cfg(feature = "metrics")]
 #[path = "http/recorder.rs"]
 mod recorder;
-#[allow(dead_code, reason = "the fleet's own tests use the rest")]
 #[path = "fleet/server.rs"]
 mod server;
 #[path = "http/support.rs"]

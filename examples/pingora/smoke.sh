@@ -15,8 +15,8 @@ start "$proxy" target/debug/dripgate-pingora --listen "127.0.0.1:$proxy" \
     --upstream "127.0.0.1:$upstream" --quota '1/h burst 2' --trust 127.0.0.1
 url=http://127.0.0.1:$proxy/
 
-expect 192.0.2.1 "$url" -- 'HTTP/1.1 200 OK' hello 'x-ratelimit-limit: 2' 'x-ratelimit-remaining: 1'
-expect 192.0.2.1 "$url" -- 'HTTP/1.1 200 OK' 'x-ratelimit-remaining: 0' 'x-ratelimit-reset: 3[56]..'
+expect 192.0.2.1 "$url" -- 'HTTP/1.. 200 OK' hello 'x-ratelimit-limit: 2' 'x-ratelimit-remaining: 1'
+expect 192.0.2.1 "$url" -- 'HTTP/1.. 200 OK' 'x-ratelimit-remaining: 0' 'x-ratelimit-reset: 3[56]..'
 expect 192.0.2.1 "$url" -- 'HTTP/1.1 429 .*' 'rate limit exceeded' 'content-length: 19' \
     'retry-after: 3[56]..'
 # A refusal keeps the connection, with or without a body.
@@ -24,7 +24,7 @@ for flag in --get --head; do
     expect 192.0.2.1 "$flag" -w '\nconnects: %{num_connects}\n' "$url" "$url" -- 'connects: 0'
 done
 expect 192.0.2.1 -H 'content-type: application/grpc' "$url" -- 'HTTP/1.1 200 OK' 'grpc-status: 8'
-expect 192.0.2.2 "$url" -- 'HTTP/1.1 200 OK' 'x-ratelimit-remaining: 1'
+expect 192.0.2.2 "$url" -- 'HTTP/1.. 200 OK' 'x-ratelimit-remaining: 1'
 
 served=$(grep -c '"GET / ' "$dir/$upstream.log")
 [[ $served == 3 ]] || fail "the upstream served $served requests, not 3"

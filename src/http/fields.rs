@@ -191,7 +191,7 @@ fn next_token(decision: &Decision) -> Option<u64> {
     if debt == 0 || scale.rate.period <= scale.rate.tokens.saturating_mul(1_000_000_000) {
         return Some(debt.min(1));
     }
-    scale.duration((debt - 1) % scale.unit + 1).map(seconds)
+    Some(decision.next_token()).filter(|&wait| wait < Duration::MAX).map(seconds)
 }
 
 #[inline]

@@ -1,6 +1,7 @@
 //! Holding requests back, on tokio's paused clock.
 
 use std::convert::Infallible;
+use std::future::ready;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -101,7 +102,7 @@ async fn shadow_mode_delays_nothing_and_reports_only_what_would_be_shed() {
 
 #[tokio::test(start_paused = true)]
 async fn readiness_passes_through_and_a_delayed_request_holds_none() {
-    let handler = service_fn(async |_: Request<()>| Ok::<_, Infallible>(Response::new(())));
+    let handler = service_fn(|_: Request<()>| ready(Ok::<_, Infallible>(Response::new(()))));
     let mut service = delaying(every(10, 1), 60).layer(ConcurrencyLimit::new(handler, 1));
     let (request, start) = (|peer| from(peer).body(()).unwrap(), Instant::now());
 

@@ -1,5 +1,6 @@
 //! Key functions, and several limits at once.
 
+use std::future::ready;
 use std::io;
 
 use axum::body::Body;
@@ -106,7 +107,7 @@ async fn the_longest_wait_is_reported_past_an_exempt_limit() {
 
 #[tokio::test]
 async fn the_inner_services_error_is_kept() {
-    let failing = service_fn(async |_| Err::<Response<Body>, _>(io::Error::other("down")));
+    let failing = service_fn(|_| ready(Err::<Response<Body>, _>(io::Error::other("down"))));
     let service = RateLimitLayer::per_client(frozen(every(1, 1))).layer(failing);
     let error: io::Error = service.oneshot(from(ALICE).body(()).unwrap()).await.unwrap_err();
     assert_eq!(error.to_string(), "down");
