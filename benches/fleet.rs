@@ -7,6 +7,7 @@
 mod server;
 
 use std::cell::Cell;
+use std::net::Ipv4Addr;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -15,6 +16,7 @@ use dripgate::fleet::redis::aio::MultiplexedConnection;
 use dripgate::fleet::redis::io::tcp::TcpSettings;
 use dripgate::fleet::redis::{AsyncConnectionConfig, Client, Cmd, IntoConnectionInfo, Script};
 use dripgate::fleet::{FleetLimiter, Store};
+use futures_util::future::join_all;
 use tokio::task::{JoinSet, LocalSet};
 
 use self::server::Server;
@@ -69,10 +71,13 @@ struct Round {
     server_micros: f64,
 }
 
+fn info(server: &Server, field: &str) -> f64 {
+    let info: String = server.run(&["INFO"]);
+    info.lines().find_map(|line| line.strip_prefix(field)).unwrap().parse().unwrap()
+}
+
 fn server_seconds(server: &Server) -> f64 {
-    let info: String = server.run(&["INFO", "cpu"]);
-    let read = |name| info.lines().find_map(|line| line.strip_prefix(name)).unwrap().parse::<f64>();
-    read("used_cpu_sys:").unwrap() + read("used_cpu_user:").unwrap()
+    info(server, "used_cpu_sys:") + info(server, "used_cpu_user:")
 }
 
 async fn round(server: &Server, side: &Side, case: &Case, tasks: usize) -> Round {
@@ -174,12 +179,28 @@ async fn recovery(server: &mut Server) {
     }
 }
 
+/// The server's memory for each bucket in debt, with IPv4 addresses as keys.
+async fn memory(server: &Server, store: &Store) {
+    const KEYS: u32 = 50_000;
+    let limiter = FleetLimiter::new(store, "clients", Quota::per_hour(1));
+    server.run::<()>(&["FLUSHALL"]);
+    let before = info(server, "used_memory:");
+    for number in 0..KEYS / 100 {
+        let check = |last| limiter.check(&Ipv4Addr::from_bits(0xc612_0000 + number * 100 + last));
+        assert!(join_all((0..100).map(check)).await.iter().all(|it| it.is_allowed()));
+    }
+    println!(
+        "memory: {:.0} bytes a key",
+        (info(server, "used_memory:") - before) / f64::from(KEYS)
+    );
+}
+
 async fn run() {
     let mut server = Server::start();
     let store = server.store().await;
     // The peer gets the settings that a store gives its own connection, and no timeout.
-    let info = server.url().into_connection_info().unwrap();
-    let client = Client::open(info.set_tcp_settings(TcpSettings::default().set_nodelay(true)));
+    let address = server.url().into_connection_info().unwrap();
+    let client = Client::open(address.set_tcp_settings(TcpSettings::default().set_nodelay(true)));
     let config = AsyncConnectionConfig::new().set_response_timeout(None);
     let config = config.set_pipeline_buffer_size(1024);
     let plain =
@@ -203,6 +224,9 @@ async fn run() {
     println!("{:<22} tasks | {:<25} | {:<25} |   ratio", "", "plain script", "dripgate");
     for case in cases.iter().filter(|case| wanted(case.name)) {
         compare(&server, &store, &plain, case).await;
+    }
+    if wanted("memory") {
+        memory(&server, &store).await;
     }
     if wanted("recovery") {
         recovery(&mut server).await;

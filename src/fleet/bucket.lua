@@ -6,7 +6,8 @@
 --
 -- ARGV[1]  The operation and its figures: see `Call` in script.rs.
 -- ARGV[2]  For tests: the time in microseconds. The key then never expires.
--- Reply    The tokens granted, and the bucket as it was before the operation.
+-- Reply    The tokens granted, and the bucket as it was before the operation. If it was full, just
+--          the tokens, as an integer.
 
 local TAKE, PEEK, CHARGE, REFUND = 1, 2, 3, 4
 local VERSION, FORMAT, SIZE = 'dg1:', '>c4ddddd', 44
@@ -16,8 +17,10 @@ local floor, min = math.floor, math.min
 ---@type number, number, number, number, number, number, number
 local op, new_tokens, new_period, burst, least, most, spare = struct.unpack('>Bdddddd', ARGV[1])
 
-local now = tonumber(ARGV[2])
-if not now then
+local given_time, now = ARGV[2], nil
+if given_time then
+  now = tonumber(given_time)
+else
   local time = redis.call('TIME')
   now = time[1] * 1e6 + time[2]
 end
@@ -84,11 +87,13 @@ if changed or after ~= owed then
     value = struct.pack(FORMAT, VERSION, after, part, tokens, period, now)
     -- The server counts from a whole millisecond, so one is added. A rate of 0 gives infinity.
     local millis = math.ceil((after * period - part) / tokens / 1e6) + 1
-    if millis < MAX_MILLIS and not ARGV[2] then
-      redis.call('SET', KEYS[1], value, 'PX', string.format('%.0f', millis))
+    if millis < MAX_MILLIS and not given_time then
+      -- `%d` is the faster, but has 32 bits on some servers.
+      local expiry = string.format(millis < 2 ^ 31 and '%d' or '%.0f', millis)
+      redis.call('SET', KEYS[1], value, 'PX', expiry)
     else
       redis.call('SET', KEYS[1], value)
     end
   end
 end
-return struct.pack('>ddddd', granted, owed, part, tokens, period)
+return owed == 0 and granted or struct.pack('>ddddd', granted, owed, part, tokens, period)

@@ -8,7 +8,7 @@ use std::future::Future;
 use std::sync::{Arc, PoisonError, RwLock, Weak};
 use std::time::Duration;
 
-use redis::{Cmd, ErrorKind, ServerErrorKind, Value};
+use redis::{Cmd, ErrorKind, ServerErrorKind};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
@@ -206,10 +206,7 @@ async fn run(link: &dyn Link, key: &[u8], quota: Quota, call: Call) -> Result<Re
         }
         reply => reply,
     };
-    match reply? {
-        Value::BulkString(bytes) => Reply::parse(&bytes, quota).ok_or(Kind::BadReply),
-        _ => Err(Kind::BadReply),
-    }
+    Reply::parse(&reply?, quota).ok_or(Kind::BadReply)
 }
 
 /// Uses everything that decisions need, on keys that do not exist.

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use redis::{Cmd, Script};
+use redis::{Cmd, Script, Value};
 
 use crate::engine::map::carry;
 use crate::engine::scale::{Rate, Scale};
@@ -86,7 +86,15 @@ pub(super) struct Reply {
 
 impl Reply {
     /// Reads the answer to a call under `quota`. `None` if the script cannot have sent it.
-    pub fn parse(bytes: &[u8], quota: Quota) -> Option<Self> {
+    pub fn parse(reply: &Value, quota: Quota) -> Option<Self> {
+        let bytes = match reply {
+            Value::BulkString(bytes) => bytes,
+            &Value::Int(granted) => {
+                let full = Reading { scale: Scale::new(quota.0), debt: 0 };
+                return Some(Self { granted: granted.try_into().ok()?, before: full });
+            }
+            _ => return None,
+        };
         let (&[granted, owed, part, tokens, period], []) = bytes.as_chunks() else { return None };
         let [granted, owed, part, tokens, period] =
             [granted, owed, part, tokens, period].map(|bytes| f64::from_be_bytes(bytes) as u64);

@@ -100,6 +100,8 @@ async fn a_key_expires_just_after_its_bucket_is_full() {
     let expiry = server.run::<f64>(&["PEXPIRETIME", "dripgate:test:a"]);
     assert!((full..full + 30_000.0).contains(&expiry), "{expiry} for {full}");
 
+    assert_allowed(limiter.check_with("late", slow(100_000), 100_000).await, 0);
+    assert!(server.run::<u64>(&["TTL", "dripgate:test:late"]) > 99_999 * 3_600);
     assert_allowed(limiter.check_with("never", Quota::per_hour(0).with_burst(1), 1).await, 0);
     assert_eq!(server.run::<i64>(&["PTTL", "dripgate:test:never"]), -1);
     assert_allowed(limiter.check_with("soon", Quota::per_second(100), 1).await, 99);
