@@ -10,7 +10,7 @@ struct Traffic<K> {
     key: fn(u64) -> K,
     keys: u64,
     spread: Spread,
-    refused: bool,
+    plan: Plan,
 }
 
 impl<K: Key> Traffic<K> {
@@ -25,13 +25,13 @@ impl<K: Key> Traffic<K> {
             key,
             keys,
             spread: Spread::Uniform,
-            refused: false,
+            plan: Plan::ROOMY,
         }
     }
 
     /// Adds a row for each number of threads.
     fn run(&self, table: &mut Table, threads: &[usize]) {
-        let (plan, share) = if self.refused { (Plan::ONCE, 0.0) } else { (Plan::ROOMY, 1.0) };
+        let (plan, share) = (self.plan, f64::from(self.plan != Plan::ONCE));
         let contenders = ALL.map(|name| build(name, plan, self.keys as usize));
         contenders.iter().for_each(|contender| fill(contender, self.key, self.keys));
         let most = threads.iter().copied().max().unwrap();
@@ -71,8 +71,12 @@ pub fn other_traffic() {
         Traffic::new("200-byte strings", text::<200>, 30_000).run(table, &[1]);
         Traffic { spread: Spread::Zipf, ..Traffic::new("IPv4, Zipf", ipv4, 500_000) }
             .run(table, &[1, 2, 8]);
-        Traffic { refused: true, ..Traffic::new("IPv4, refused", ipv4, 30_000) }
+        Traffic { plan: Plan::ONCE, ..Traffic::new("IPv4, refused", ipv4, 30_000) }
             .run(table, &[1, 2]);
+        for keys in [30_000, 300_000] {
+            Traffic { plan: Plan::QUICK, ..Traffic::new("IPv4, idle in between", ipv4, keys) }
+                .run(table, &[1]);
+        }
     })
     .speed_against(GOVERNOR);
 }
@@ -84,7 +88,7 @@ pub fn large() {
 
 pub fn hot_key() {
     table("One key", |table| {
-        Traffic { refused: true, ..Traffic::new("IPv4, refused", ipv4, 1) }.run(table, &[1, 2]);
+        Traffic { plan: Plan::ONCE, ..Traffic::new("IPv4, refused", ipv4, 1) }.run(table, &[1, 2]);
         Traffic::new("IPv4, admitted", ipv4, 1).run(table, &[1, 2]);
     });
 }

@@ -24,7 +24,7 @@ pub const SKETCH: &str = "pingora-limits";
 const BATCH: usize = 64;
 
 /// One token every `interval`, in terms that every contender has.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Plan {
     pub interval: Duration,
     pub burst: u32,
@@ -35,6 +35,8 @@ impl Plan {
     pub const ROOMY: Self = Self { interval: Duration::from_secs(30), burst: 30_000_000 };
     /// Admits a key's first request and no other.
     pub const ONCE: Self = Self { interval: Duration::from_secs(3600), burst: 1 };
+    /// Admits every request, and refills before the key returns, so that it may be evicted.
+    pub const QUICK: Self = Self { interval: Duration::from_micros(100), burst: 1_000 };
     /// For keys that never return.
     pub const BRIEF: Self = Self { interval: Duration::from_millis(50), burst: 1 };
 

@@ -11,6 +11,11 @@ impl TickLength {
     /// One tick a nanosecond.
     pub const NANOSECOND: Self = Self(1 << 32);
 
+    /// `nanos` in ticks, rounded down.
+    pub fn ticks(self, nanos: u64) -> Tick {
+        saturate((u128::from(nanos) << 32) / u128::from(self.0))
+    }
+
     /// `ticks` in nanoseconds, rounded up.
     pub fn nanos(self, ticks: Tick) -> u64 {
         saturate((u128::from(ticks) * u128::from(self.0)).div_ceil(1 << 32))

@@ -99,3 +99,22 @@ fn each_key_goes_idle_by_its_own_quota() {
         }
     }
 }
+
+#[test]
+fn clients_that_keep_returning_stay_until_they_stop() {
+    const CLIENTS: u64 = 50_000;
+    let clock = dripgate::ManualClock::new();
+    let limiter = dripgate::Limiter::builder(Quota::per_second(1_000)).clock(clock.clone()).build();
+    let send = |keys: std::ops::Range<u64>, gap| {
+        for key in keys {
+            assert!(limiter.check(&key).is_allowed());
+            clock.advance(gap);
+        }
+    };
+    // Each client is in debt for 1 ms in every 500.
+    (0..6).for_each(|_| send(0..CLIENTS, nanos(10_000)));
+    assert_eq!(limiter.len() as u64, CLIENTS);
+
+    send(CLIENTS..4 * CLIENTS, nanos(100_000));
+    assert!((limiter.len() as u64) < CLIENTS / 2, "{} keys are left", limiter.len());
+}

@@ -38,6 +38,7 @@
 pub mod carry;
 mod change;
 mod decide;
+mod grace;
 mod meters;
 mod room;
 mod sweep;

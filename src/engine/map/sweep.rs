@@ -1,7 +1,7 @@
 //! Eviction, paid for by inserts, one shard at a time.
 //!
 //! - A shard is swept once it has had as many inserts as it had survivors, which keeps the map
-//!   within about twice the keys in debt.
+//!   within about twice the keys that are in debt or in their grace (`grace.rs`).
 //! - Every few inserts also sample the next shard in turn, and sweep it if it is mostly idle. That
 //!   is how memory comes back under a trickle of new keys.
 //! - At the cap, a newcomer sweeps the shard that has been due the longest. Sweeps that free little
@@ -14,6 +14,7 @@
 //!
 //! Countdowns, peaks and the cursor are `Relaxed` hints: a lost update only moves a sweep a little.
 
+use super::grace::Grace;
 use super::{Entry, Map};
 use crate::engine::meter::Meter;
 use crate::engine::scale::{Rate, Scale};
@@ -59,6 +60,7 @@ pub struct Sweeper {
     cursor: CachePadded<AtomicU32>,
     budget: CachePadded<Word>,
     budget_meter: Meter,
+    grace: Grace,
 }
 
 impl Sweeper {
@@ -72,6 +74,7 @@ impl Sweeper {
         let burst = (max_keys as u64).clamp(READS_PER_SECOND, 1 << 40) * 2;
         Self {
             shards: (0..shards).map(shard).collect(),
+            grace: Grace::new(max_keys, tick),
             cursor: CachePadded::new(AtomicU32::new(0)),
             budget: CachePadded::new(Word::new(Seen::BLANK)),
             budget_meter: Meter::new(
@@ -121,18 +124,20 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
     /// The share of eviction that an insert pays.
     #[inline]
     pub(super) fn after_insert(&self, hash: u64, now: Tick, guard: &Guard<'_>) {
+        let grace = &self.sweeper.grace;
+        grace.note_insert(hash);
         let shard = self.shards.index(hash);
         let countdown = &self.sweeper.shards[shard].countdown;
         let left = countdown.load(Ordering::Relaxed).saturating_sub(1);
         // Restarted at once, so that the next inserter does not join this sweep.
         countdown.store(if left == 0 { MIN_INSERTS } else { left }, Ordering::Relaxed);
         if left == 0 {
-            self.sweep_shard(shard, now, MAX_EVICTIONS, guard);
+            self.sweep_shard(shard, grace.cutoff(now), MAX_EVICTIONS, guard);
             // Outgrown tables are retired too, and are too large to wait for a full batch.
             guard.flush();
         } else if left.is_multiple_of(VISIT_EVERY) {
             self.shards.grow_early(shard, guard);
-            self.visit(now, guard);
+            self.visit(grace.cutoff(now), guard);
         }
     }
 

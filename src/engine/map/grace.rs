@@ -1,0 +1,60 @@
+//! How long an idle key is kept in case it returns.
+//!
+//! Most clients are idle between their requests. If sweeps dropped them at once, each request would
+//! be an insert, and those inserts would drive more sweeps. So a sample of the inserted keys is
+//! remembered. The grace grows while more than about one insert in six is a key coming back, and
+//! shrinks otherwise, to nothing under a flood of keys that never return.
+//!
+//! Everything here is a `Relaxed` hint. An explicit sweep and a sweep at the cap ignore it.
+
+use crate::engine::time::{Tick, TickLength};
+use crate::sync::{AtomicU32, AtomicU64, CachePadded, Ordering};
+
+/// One key in this many is sampled, by its hash.
+const SAMPLE_ONE_IN: u32 = 256;
+
+/// Enough to notice the return of a million or two keys.
+const MAX_SAMPLES: usize = 4096;
+
+/// The grace after the first return.
+const LEAST_NANOS: u64 = 1_000_000;
+
+/// Keys that return less often than this are too few a second for their inserts to matter.
+const MOST_NANOS: u64 = 10_000_000_000;
+
+pub struct Grace {
+    samples: Box<[AtomicU32]>,
+    ticks: CachePadded<AtomicU64>,
+    least: Tick,
+    most: Tick,
+}
+
+impl Grace {
+    pub fn new(max_keys: usize, tick: TickLength) -> Self {
+        let samples = (max_keys / SAMPLE_ONE_IN as usize).clamp(1, MAX_SAMPLES);
+        Self {
+            samples: (0..samples).map(|_| AtomicU32::new(0)).collect(),
+            ticks: CachePadded::new(AtomicU64::new(0)),
+            least: tick.ticks(LEAST_NANOS),
+            most: tick.ticks(MOST_NANOS),
+        }
+    }
+
+    #[inline]
+    pub fn note_insert(&self, hash: u64) {
+        let tag = hash as u32;
+        if tag % SAMPLE_ONE_IN == SAMPLE_ONE_IN - 1 {
+            let sample = &self.samples[(tag / SAMPLE_ONE_IN) as usize % self.samples.len()];
+            let is_back = sample.swap(tag, Ordering::Relaxed) == tag;
+            let ticks = self.ticks.load(Ordering::Relaxed);
+            let ticks =
+                if is_back { (2 * ticks).clamp(self.least, self.most) } else { ticks * 7 / 8 };
+            self.ticks.store(ticks, Ordering::Relaxed);
+        }
+    }
+
+    /// The tick by which a key must have gone idle to be dropped at `now`.
+    pub fn cutoff(&self, now: Tick) -> Tick {
+        now.saturating_sub(self.ticks.load(Ordering::Relaxed))
+    }
+}
