@@ -73,7 +73,12 @@ async fn a_node_holds_no_more_than_its_cap_or_a_tenth_of_the_burst() {
     for (burst, cap) in [(5_000, HELD), (300, 30)] {
         let server = Server::start();
         let store = server.store().await;
-        assert_eq!(flood(&leasing(&store, slow(burst)), "a", 4, 50).await, 200);
+        let limiter = leasing(&store, slow(burst));
+        for spent in (20..=200).step_by(20) {
+            assert_eq!(flood(&limiter, "a", 4, 5).await, 20);
+            let held = burst - spent - on_server(&store, slow(burst)).await;
+            assert!(held <= cap, "{held} of {burst}");
+        }
         let others = flood(&node(&store, slow(burst)).build(), "a", 50, 100).await;
         assert!((burst - 200 - cap..=burst - 200).contains(&others), "{others} of {burst}");
     }
