@@ -1,4 +1,79 @@
 //! Lock-free rate limiting for proxies and gateways.
+//!
+//! A bucket is one atomic word, updated by compare-and-swap. There is no runtime, thread or
+//! clean-up call to set up.
+//!
+//! ```
+//! use std::time::Duration;
+//! use dripgate::{Limiter, ManualClock, Quota};
+//!
+//! // `Limiter::new(quota)` is the same on the real clock.
+//! let clock = ManualClock::new();
+//! let quota: Quota = "5/s burst 20".parse()?;
+//! let users = Limiter::<String>::builder(quota).clock(clock.clone()).build();
+//!
+//! assert!(users.check_n("alice", 20).is_allowed());
+//! let refused = users.check("alice");
+//! assert_eq!(refused.retry_after(), Some(Duration::from_millis(200)));
+//!
+//! clock.advance(Duration::from_millis(200));
+//! assert!(users.check("alice").is_allowed());
+//! # Ok::<(), dripgate::QuotaError>(())
+//! ```
+//!
+//! # Which limiter
+//!
+//! Each is a cheap `Clone` handle, `Send` and `Sync`, that gives a [`Decision`].
+//!
+//! | type | for | trade-off |
+//! | --- | --- | --- |
+//! | [`Bucket`] | one limit with no key | its quota is fixed |
+//! | [`Limiter`] | keys in general | has every operation; a new key allocates |
+//! | [`FixedLimiter`] | the edge of a proxy | the fastest; only checks and peeks, in fixed memory |
+//!
+//! Around one check: [`Limiter::refund`], [`Limiter::charge`] and a [`Hold`] correct a cost
+//! afterwards. [`check_all`] takes from several limits or from none. [`Limiter::set_quota`] and
+//! [`Limiter::check_with`] change quotas while running. [`Limiter::wait_blocking`] waits instead of
+//! refusing.
+//!
+//! # Promises
+//!
+//! 1. **Never over.** In any span of the limiter's clock, a key is admitted at most
+//!    `burst + rate × span`, however threads interleave. Only your own choices add to that: a
+//!    refund, a reset, a larger quota, letting new keys pass, and a fleet's leases and outage
+//!    policy.
+//! 2. **Never short.** A full bucket admits exactly its burst, also when threads race for it. A
+//!    refusal costs nothing.
+//! 3. **No drift.** The rate is exact from 1 in 30 days to 25,000,000,000 a second, for ten years
+//!    of uptime. A reported wait is never too short.
+//! 4. **Bounded memory.** Keys are capped, and a key in debt is never forgotten. A new key that
+//!    finds no room is refused with [`Refusal::AtCapacity`].
+//! 5. **No waiting on another thread.** A decision on a known key under an unchanged quota takes no
+//!    lock, allocates nothing, and leaves the bucket untouched if it refuses.
+//! 6. **No set-up.** A limiter that is built before a `fork` works in the child.
+//!
+//! # Where it can block
+//!
+//! [`Bucket`] and [`FixedLimiter`] never block on a check. A [`Limiter`] stands on
+//! [papaya](https://docs.rs/papaya). A new key, or a key whose quota has changed, allocates, and can
+//! wait for another thread that is resizing the same shard. New keys also pay for eviction, in
+//! steps of about a millisecond at most. A thread's first call registers it under a lock, and any
+//! call may end by freeing entries that were evicted while it ran.
+//!
+//! # Features
+//!
+//! None is on by default.
+//!
+//! | feature | adds |
+//! | --- | --- |
+//! | `serde` | `Serialize` and `Deserialize` for [`Quota`], as text |
+//! | `tokio` | async `wait`, `Clock::tokio`, and the `throttle` module for readers, writers and streams |
+//! | `http` | the `http` module: client identity, verdicts and headers, for any server |
+//! | `tower` | the `tower` module: a layer for axum, hyper and tonic; turns on `http` and `tokio` |
+//! | `redis` | the `fleet` module: one quota across processes, on Redis or Valkey; turns on `tokio` |
+//! | `metrics` | counters for `http` and `redis`, through the `metrics` facade |
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod claim;
 mod clock;
@@ -42,4 +117,10 @@ mod manual {
 
     #[doc = include_str!("../docs/quotas.md")]
     struct Quotas;
+
+    #[doc = include_str!("../docs/migrating.md")]
+    struct Migrating;
+
+    #[doc = include_str!("../README.md")]
+    struct Readme;
 }

@@ -8,7 +8,7 @@
 //! Everything here is a `Relaxed` hint. An explicit sweep and a sweep at the cap ignore it.
 
 use crate::engine::time::{Tick, TickLength};
-use crate::sync::{AtomicU32, AtomicU64, CachePadded, Ordering};
+use crate::sync::{AtomicU32, AtomicU64, CachePadded, OnceLock, Ordering};
 
 /// One key in this many is sampled, by its hash.
 const SAMPLE_ONE_IN: u32 = 256;
@@ -23,7 +23,9 @@ const LEAST_NANOS: u64 = 1_000_000;
 const MOST_NANOS: u64 = 10_000_000_000;
 
 pub struct Grace {
-    samples: Box<[AtomicU32]>,
+    /// Allocated by the first sample, to keep an empty map small.
+    samples: OnceLock<Box<[AtomicU32]>>,
+    len: usize,
     ticks: CachePadded<AtomicU64>,
     least: Tick,
     most: Tick,
@@ -31,9 +33,9 @@ pub struct Grace {
 
 impl Grace {
     pub fn new(max_keys: usize, tick: TickLength) -> Self {
-        let samples = (max_keys / SAMPLE_ONE_IN as usize).clamp(1, MAX_SAMPLES);
         Self {
-            samples: (0..samples).map(|_| AtomicU32::new(0)).collect(),
+            samples: OnceLock::new(),
+            len: (max_keys / SAMPLE_ONE_IN as usize).clamp(1, MAX_SAMPLES),
             ticks: CachePadded::new(AtomicU64::new(0)),
             least: tick.ticks(LEAST_NANOS),
             most: tick.ticks(MOST_NANOS),
@@ -44,7 +46,9 @@ impl Grace {
     pub fn note_insert(&self, hash: u64) {
         let tag = hash as u32;
         if tag % SAMPLE_ONE_IN == SAMPLE_ONE_IN - 1 {
-            let sample = &self.samples[(tag / SAMPLE_ONE_IN) as usize % self.samples.len()];
+            let samples =
+                self.samples.get_or_init(|| (0..self.len).map(|_| AtomicU32::new(0)).collect());
+            let sample = &samples[(tag / SAMPLE_ONE_IN) as usize % self.len];
             let is_back = sample.swap(tag, Ordering::Relaxed) == tag;
             let ticks = self.ticks.load(Ordering::Relaxed);
             let ticks =
