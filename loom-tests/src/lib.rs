@@ -12,6 +12,7 @@ mod claim;
 #[path = "../../src/decision.rs"]
 mod decision;
 #[path = "../../src/engine/mod.rs"]
+#[allow(clippy::len_without_is_empty, reason = "it is public only to the models")]
 pub mod engine;
 #[path = "../../src/limiter/mod.rs"]
 mod limiter;

@@ -139,6 +139,20 @@ impl<K: Eq + Clone + 'static, V: 'static> Shards<K, V> {
     }
 
     #[track_caller]
+    pub fn get_usually<'g, Q>(
+        &self,
+        hash: u64,
+        key: &Q,
+        guard: &'g Guard<'_>,
+    ) -> Option<Linked<'g, K, V>>
+    where
+        K: Borrow<Q>,
+        Q: Eq + ?Sized,
+    {
+        self.get(hash, key, guard)
+    }
+
+    #[track_caller]
     pub fn guess<'g>(&self, hash: u64, guard: &'g Guard<'_>) -> Option<Linked<'g, K, V>> {
         guard.hold(&self.0).load(self.0.slot(hash))
     }
