@@ -77,6 +77,12 @@ impl<const SLOTS: usize> Group<SLOTS> {
     }
 
     #[inline(always)]
+    fn prefetch(&self) {
+        prefetch(&self.prints);
+        prefetch(&self.words);
+    }
+
+    #[inline(always)]
     fn slot(&self, index: usize) -> Slot<'_> {
         Slot { print: &self.prints[index], word: &self.words[index] }
     }
@@ -187,9 +193,7 @@ impl<const SLOTS: usize> Table<SLOTS> {
     /// Starts loading the first group of the key with this hash.
     #[inline(always)]
     pub fn prefetch(&self, hash: u64) {
-        let group = self.first(fingerprint(hash));
-        prefetch(&group.prints);
-        prefetch(&group.words);
+        self.first(fingerprint(hash)).prefetch();
     }
 
     /// Takes each `(hash, cost)` of a run of at most [`RUN`], in order. Prefetch them first.
@@ -199,11 +203,23 @@ impl<const SLOTS: usize> Table<SLOTS> {
         // A copy, so that the compiler works out the reading once and not after every CAS.
         let meter = self.meter.clone();
         let mut hits = [None; RUN];
-        for (hit, &(hash, _)) in hits.iter_mut().zip(run) {
-            *hit = self.hit(fingerprint(hash));
+        let (mut missed, mut misses) = ([0; RUN], 0);
+        for (index, (hit, &(hash, _))) in hits.iter_mut().zip(run).enumerate() {
+            let print = fingerprint(hash);
+            match self.first(print).matching(print).next() {
+                Some(slot) => *hit = Some((slot, slot.word.load())),
+                None => {
+                    self.second(print).prefetch();
+                    (missed[misses % RUN], misses) = (index as u8, misses + 1);
+                }
+            }
+        }
+        // Second groups come last, to give their prefetches time.
+        for index in missed[..misses].iter().map(|&index| usize::from(index)) {
+            hits[index] = self.hit(fingerprint(run[index].0));
         }
         let now = Now::ordered(time);
-        for (hit, &(hash, cost)) in hits.into_iter().zip(run) {
+        for (hit, &(hash, cost)) in hits.iter().copied().zip(run) {
             let print = fingerprint(hash);
             if let Some((slot, before)) = hit
                 && let Some((_, seen)) = slot.bucket_of(print)

@@ -117,7 +117,7 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
             *likely = self.shards.guess(key.hash, &guard);
         }
         let mut hits = [None; RUN];
-        for ((hit, likely), (key, _)) in hits.iter_mut().zip(likely).zip(run) {
+        for ((hit, likely), (key, _)) in hits.iter_mut().zip(likely.iter().copied()).zip(run) {
             let linked = match likely {
                 Some(guess) if !guess.is(key.key) => self.find(*key, &guard),
                 right_or_absent => right_or_absent,
@@ -125,7 +125,7 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
             *hit = linked.map(|linked| (linked.value(), linked.value().word.load()));
         }
         let now = Now::ordered(time);
-        for (hit, &(key, cost)) in hits.into_iter().zip(run) {
+        for (hit, &(key, cost)) in hits.iter().copied().zip(run) {
             if let Some((entry, before)) = hit
                 && let Some((seen, meter)) = self.usable(entry, None)
                 && let Some(step) = entry.word.attempt_in_run(before, seen, now, meter, cost)
