@@ -4,6 +4,8 @@
 //! other way, or never ends in one of the listed ways. A model that calls neither
 //! `preemptions` nor `stale_loads` is exhaustive. The others would take minutes or never end.
 
+#![allow(clippy::unit_arg, reason = "`done(step())` keeps a role to one line")]
+
 mod cap;
 mod combined;
 mod map;
