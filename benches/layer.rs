@@ -44,8 +44,7 @@ struct Case {
     status: StatusCode,
 }
 
-/// A bucket is full again before its client returns. dripgate may have dropped it by then and must
-/// insert it again, while tower_governor keeps every key for good.
+/// A bucket is full again before its client returns, so dripgate is free to drop it.
 const IDLE: Case = Case {
     name: "admitted, idle",
     interval: Duration::from_nanos(10),
