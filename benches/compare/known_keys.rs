@@ -46,7 +46,7 @@ impl<K: Key> Traffic<K> {
 }
 
 fn table(title: &str, rows: impl FnOnce(&mut Table)) -> Table {
-    let mut table = Table::new(title, "ns a decision", &ALL);
+    let mut table = Table::new(title, "wall ns a decision", &ALL);
     rows(&mut table);
     table
 }

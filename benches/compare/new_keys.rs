@@ -85,7 +85,7 @@ fn rows<K: Key>(table: &mut Table, label: &str, blank: K, rewrite: Rewrite<K>) {
 
 pub fn flood() {
     let mut table =
-        Table::new("All-new keys, governor cleaning up every 100 ms", "ns a decision", &ALL);
+        Table::new("All-new keys, governor cleaning up every 100 ms", "wall ns a decision", &ALL);
     rows(&mut table, "IPv4", ipv4(0), rewrite_ipv4);
     rows(&mut table, "32-byte strings", "k".repeat(32), rewrite_text);
     table.speed_against(GOVERNOR);

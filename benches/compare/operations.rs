@@ -23,7 +23,7 @@ fn floor(admits: bool) -> Contender<()> {
 
 pub fn unkeyed() {
     let columns = ["floor: clock and CAS", "governor, direct", "Bucket"];
-    let mut table = Table::new("No key", "ns a decision", &columns);
+    let mut table = Table::new("No key", "wall ns a decision", &columns);
     for (label, plan, admits) in [("admitted", Plan::ROOMY, true), ("refused", Plan::ONCE, false)] {
         let (direct, bucket) =
             (governor::RateLimiter::direct(plan.governors()), Bucket::new(plan.ours()));

@@ -21,14 +21,16 @@ const RUNS: usize = 3;
 /// p99, p99.99 and the maximum in microseconds.
 fn run(contender: &Contender<IpAddr>) -> [f64; 3] {
     let mut times = vec![Duration::MAX; (SPIKE + TRICKLE) as usize];
+    let mut allowed = 0;
     for (n, time) in (0..).zip(&mut times) {
         if n == SPIKE {
             std::thread::sleep(PLAN.interval);
         }
         let (key, start) = ([ipv4(n)], Instant::now());
-        (contender.decide)(&key);
+        allowed += (contender.decide)(&key);
         *time = start.elapsed();
     }
+    assert!(times.len() - allowed <= 3, "{} refused new keys", contender.name);
     times.sort_unstable();
     [0.99, 0.9999, 1.0]
         .map(|rank| times[((times.len() - 1) as f64 * rank) as usize].as_secs_f64() * 1e6)
@@ -43,9 +45,12 @@ pub fn grow_and_shrink() {
     };
     let runs: Vec<_> = (0..RUNS).map(|_| names.map(|name| run(&make(name)))).collect();
     let columns = ["p99", "p99.99", "maximum", "worst maximum"];
-    let mut table =
-        Table::new("Pauses while growing to 3M keys and shrinking", "microseconds", &columns)
-            .with_decimals(2);
+    let mut table = Table::new(
+        "Pauses while 3M keys arrive, go idle and are replaced",
+        "microseconds",
+        &columns,
+    )
+    .with_decimals(2);
     for (row, name) in names.into_iter().enumerate() {
         let figures = |column: usize| runs.iter().map(move |run| run[row][column]);
         let mut cells: Vec<f64> = (0..3).map(|column| median(figures(column).collect())).collect();

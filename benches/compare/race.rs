@@ -9,8 +9,8 @@ pub const ROUNDS: usize = 7;
 /// Timed requests in a round, for each of two threads. As many untimed ones warm the caches first.
 pub const ROUND: usize = 150_000;
 
-/// Requests to draw for one thread, so that a round does not repeat the one before it.
-pub const DRAWN: usize = 8 * ROUND;
+/// Requests to draw for one thread, so that no round repeats another.
+pub const DRAWN: usize = 2 * ROUNDS * ROUND;
 
 /// Nanoseconds of wall time for each decision, over all threads, for each contender.
 ///
@@ -20,9 +20,7 @@ pub fn race<K: Sync>(contenders: &[Contender<K>], requests: &[Vec<K>], share: f6
     for round in 0..ROUNDS {
         for (contender, samples) in contenders.iter().zip(&mut samples) {
             let part = |thread: usize, half: usize| {
-                (contender.decide)(
-                    requests[thread].chunks(ROUND).cycle().nth(2 * round + half).unwrap(),
-                )
+                (contender.decide)(requests[thread].chunks(ROUND).nth(2 * round + half).unwrap())
             };
             let (time, allowed) = time_threads(
                 requests.len(),

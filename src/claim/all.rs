@@ -13,7 +13,8 @@ use crate::{Claim, Decision};
 /// refusal the one with the longest wait, and otherwise the one with the fewest tokens left.
 ///
 /// A check that loses a race with another thread holds the other limits' tokens for a moment before
-/// it gives them back.
+/// it gives them back. Name each bucket once: two claims on one are judged apart, so add up their
+/// costs yourself.
 ///
 /// ```
 /// use dripgate::{Bucket, Limiter, Quota, check_all};
@@ -58,8 +59,9 @@ pub fn check_all<C: Claims>(claims: C) -> Decision {
     }
 }
 
-/// What [`check_all`] takes: a [`Claim`], a tuple of up to six of these, an `Option` of one, or a
-/// slice or `Vec` of them. They nest. A `None` counts towards [`Decision::index`] as one limit.
+/// What [`check_all`] takes: a [`Claim`], a tuple of up to six of these, an `Option` of one, or an
+/// array, slice or `Vec` of them. They nest. A `None` counts towards [`Decision::index`] as one
+/// limit. Only a slice or a `Vec` allocates.
 ///
 /// The items of this trait are not public API, and it cannot be implemented outside the crate.
 pub trait Claims: Sealed {

@@ -39,13 +39,14 @@ impl Hold {
     /// Sets the cost to `actual`. A higher one is charged and may overdraw. A lower one is given
     /// back, except for what has refilled in the meantime.
     ///
-    /// What has refilled is reckoned from the key's debt when the hold was taken. If a reset or
-    /// another refund has lowered that debt since, up to as much again can be given back here.
+    /// What has refilled is reckoned from the key's debt when the hold was taken. If a reset, a
+    /// refund or an earlier hold's settlement has lowered that debt since, up to as much again can
+    /// be given back here. It never gives back more than the estimate.
     ///
     /// # Errors
     ///
-    /// [`Refusal::AtCapacity`] if more is owed, the key has been dropped since, and there is no room
-    /// for it now.
+    /// [`Refusal::AtCapacity`] if something is owed, the limiter does not hold the key, and there is
+    /// no room for it.
     pub fn settle(self, actual: u64) -> Result<(), Refusal> {
         (self.settle)(actual)
     }
@@ -71,7 +72,7 @@ where
         if !decision.is_allowed() {
             return Err(decision);
         }
-        let Self { cost, quota, key: Key { hash, .. }, .. } = *self;
+        let Self { cost, key: Key { hash, .. }, .. } = *self;
         let (limiter, key) = (self.limiter.clone(), self.key.key.to_owned());
         // A key that was let through at capacity has paid nothing yet.
         let paid = if decision.taken().is_some() { cost } else { 0 };
@@ -80,7 +81,8 @@ where
             if actual < paid {
                 limiter.give_back(key, paid - actual, &decision);
             }
-            limiter.overdraw(key, quota.as_ref(), actual.saturating_sub(paid))
+            // Under the quota that admitted it: a slower one could take weeks to repay the overrun.
+            limiter.overdraw(key, Some(&decision.quota()), actual.saturating_sub(paid))
         };
         Ok(Hold { decision, settle: Box::new(settle) })
     }

@@ -49,7 +49,6 @@ macro_rules! claims_as {
 
 claims_as!([C: Claims + ?Sized] &C, C, |this| &**this);
 claims_as!([C: Claims] Vec<C>, [C], |this| this.as_slice());
-claims_as!([C: Claims, const N: usize] [C; N], [C], |this| this.as_slice());
 claims_as!([A: Claims, B: Claims, C: Claims] (A, B, C), (A, (B, C)), |(a, b, c)| &(a, (b, c)));
 claims_as!(
     [A: Claims, B: Claims, C: Claims, D: Claims] (A, B, C, D),
@@ -103,7 +102,7 @@ impl<C> Sealed for [C] {}
 impl<C: Claims> Claims for [C] {
     /// A list may be of any length, so one such limit in it counts as too many.
     const FIXED: usize = 2 * C::FIXED;
-    type Taken = Vec<C::Taken>;
+    type Taken = Vec<Option<C::Taken>>;
 
     fn count(&self) -> usize {
         self.iter().map(C::count).sum()
@@ -115,27 +114,63 @@ impl<C: Claims> Claims for [C] {
     }
 
     fn take(&self, probed: bool) -> Take<Self> {
-        if !probed && let Some(refusal) = Some(self.probe()).filter(|probe| !probe.is_allowed()) {
-            return Err(refusal);
-        }
-        let (mut binding, mut all) = (Decision::UNLIMITED, Vec::with_capacity(self.len()));
-        for (claims, offset) in with_offsets(self) {
-            match claims.take(true) {
-                Ok((decision, taken)) => {
-                    binding = binding.or_stricter(decision.after(offset));
-                    all.push(taken);
-                }
-                Err(refusal) => {
-                    self.give_back(all);
-                    return Err(refusal.after(offset));
-                }
-            }
-        }
-        Ok((binding, all))
+        let mut taken: Vec<_> = self.iter().map(|_| None).collect();
+        Ok((take_each(self, probed, &mut taken)?, taken))
     }
 
-    fn give_back(&self, taken: Self::Taken) {
-        self.iter().zip(taken).for_each(|(claims, taken)| claims.give_back(taken));
+    fn give_back(&self, mut taken: Self::Taken) {
+        give_each_back(self, &mut taken);
+    }
+}
+
+impl<C, const N: usize> Sealed for [C; N] {}
+
+/// As for a slice, without allocating.
+impl<C: Claims, const N: usize> Claims for [C; N] {
+    const FIXED: usize = <[C]>::FIXED;
+    type Taken = [Option<C::Taken>; N];
+
+    fn count(&self) -> usize {
+        Claims::count(self.as_slice())
+    }
+
+    fn probe(&self) -> Decision {
+        self.as_slice().probe()
+    }
+
+    fn take(&self, probed: bool) -> Take<Self> {
+        let mut taken = [const { None }; N];
+        Ok((take_each(self, probed, &mut taken)?, taken))
+    }
+
+    fn give_back(&self, mut taken: Self::Taken) {
+        give_each_back(self, &mut taken);
+    }
+}
+
+/// Takes every item or none, noting each in `taken`. Returns the decision that binds.
+fn take_each<C: Claims>(
+    list: &[C],
+    probed: bool,
+    taken: &mut [Option<C::Taken>],
+) -> Result<Decision, Decision> {
+    if !probed && let Some(refusal) = Some(list.probe()).filter(|probe| !probe.is_allowed()) {
+        return Err(refusal);
+    }
+    let mut binding = Decision::UNLIMITED;
+    for (index, (claims, offset)) in with_offsets(list).enumerate() {
+        let (decision, one) = claims.take(true).map_err(|refusal| {
+            give_each_back(list, taken);
+            refusal.after(offset)
+        })?;
+        (binding, taken[index]) = (binding.or_stricter(decision.after(offset)), Some(one));
+    }
+    Ok(binding)
+}
+
+fn give_each_back<C: Claims>(list: &[C], taken: &mut [Option<C::Taken>]) {
+    for (claims, taken) in list.iter().zip(taken) {
+        taken.take().into_iter().for_each(|taken| claims.give_back(taken));
     }
 }
 

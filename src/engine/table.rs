@@ -247,7 +247,7 @@ impl<const SLOTS: usize> Table<SLOTS> {
                 return slot.word.attempt(seen, Now::ordered(time), &self.meter, ask);
             }
             let fresh = self.meter.scale.judge(0, ask.cost, ask.mode == Mode::Take);
-            if !fresh.is_allowed() || ask.cost == 0 {
+            if !fresh.is_allowed() {
                 return Some(fresh);
             }
             // An early reading can only make a free slot look taken.

@@ -167,6 +167,9 @@ impl StoreBuilder {
         if self.timeout.is_zero() {
             return Err(Kind::ZeroTimeout.into());
         }
-        Remote::start(source, self.prefix, self.timeout, self.start_offline).await.map(Store)
+        // Boxed, because this future nests deeply enough to overflow a caller's recursion limit.
+        let started: std::pin::Pin<Box<dyn Future<Output = _> + Send>> =
+            Box::pin(Remote::start(source, self.prefix, self.timeout, self.start_offline));
+        started.await.map(Store)
     }
 }

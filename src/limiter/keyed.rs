@@ -77,6 +77,9 @@ impl<K> Limiter<K> {
     /// rate until then. A key that has spent more than the new burst first repays the excess at the
     /// faster of the two rates, so it is neither forgiven nor locked out for weeks.
     ///
+    /// Only a check moves a key; a peek, refund or charge does not. So keys that never return keep
+    /// their room until the old rate has refilled them.
+    ///
     /// ```
     /// use dripgate::{Limiter, Quota};
     ///

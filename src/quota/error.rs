@@ -43,6 +43,7 @@ pub(super) enum Kind {
     Calendar(String),
     MinuteOrMonth,
     BitsOrBytes(String),
+    MilliOrMillion(String),
 }
 
 /// What belongs at some place in the text.
@@ -150,6 +151,11 @@ impl fmt::Display for Kind {
             Self::MinuteOrMonth => {
                 write!(f, "`M` could be a minute or a month; write `100/min` or `100/30d`")
             }
+            Self::MilliOrMillion(part) => write!(
+                f,
+                "the `m` in `{part}` could be millions, thousandths or minutes; \
+                 write the number as in `5M/s` or `0.5/s`"
+            ),
             Self::BitsOrBytes(part) => write!(
                 f,
                 "`{part}` could be bits or bytes; count bytes, as in `10 MB/s` or `10 MiB/s`"

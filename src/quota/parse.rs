@@ -76,6 +76,11 @@ impl Reader<'_> {
         if factor > 1 && word.len() == 2 && word.ends_with('b') {
             return Err(Kind::BitsOrBytes(word.into()));
         }
+        // A lone `15m` is a period without a count, which the next step reports.
+        let is_alone = matches!(what, Part::Count) && self.rest.trim().is_empty();
+        if word == "m" && !is_alone && !words::is_among(self.word(), NOUNS) {
+            return Err(Kind::MilliOrMillion(self.since(start).into()));
+        }
         let tokens = number.times(factor).filter(|n| n.top.div_ceil(n.bottom) <= u64::MAX.into());
         tokens.ok_or_else(|| Kind::Huge(self.since(start).into()))
     }

@@ -1,7 +1,7 @@
 //! papaya maps on one collector, behind the few operations that the engine needs.
 //!
 //! The caller hashes a key once. The high half of the hash chooses the shard, and the low half is
-//! stored with the key and places it there. So a resize or an eviction runs none of the key's own
+//! stored with the key and places it there. So a resize or an unlink runs none of the key's own
 //! code, which could be slow or panic half-way.
 //!
 //! papaya probes at most `5 × log2(slots)` slots, and allocates tables without end if more keys

@@ -57,7 +57,11 @@ impl<'a, L: OpenStore<Q>, Q: ?Sized> Waiter<'a, L, Q> {
 
         let mut refusal = None;
         if place.is_head(waker) {
-            refusal = Some(refused(claim.check())?);
+            let decision = claim.check();
+            // A key can go idle and lose its room just as its head wakes. The line waits that out.
+            let lost_room =
+                decision.refusal() == Some(Refusal::AtCapacity) && decision.retry_after().is_some();
+            refusal = Some(if lost_room { decision } else { refused(decision)? });
         }
         let mut sleep = refusal.and_then(|refusal| refusal.retry_after());
         if let Patience::Timeout(timeout) | Patience::Bounded(timeout) = self.patience {

@@ -153,3 +153,11 @@ fn a_hold_that_was_let_through_unrecorded_gives_back_nothing() {
     owing.settle(1).unwrap();
     assert_exhausted(limiter.check(KEY, 1), secs(7_200));
 }
+
+#[test]
+fn a_cost_of_zero_needs_room_but_takes_none() {
+    let limiter = dripgate::Limiter::builder(Quota::per_day(1)).max_keys(1).build();
+    assert!(limiter.check_n("first", 0).is_allowed());
+    assert!(limiter.check("second").is_allowed());
+    assert_eq!(limiter.check_n("first", 0).refusal(), Some(Refusal::AtCapacity));
+}

@@ -113,3 +113,15 @@ fn fifty_parallel_guesses_get_five_tries_and_only_failures_count() {
         assert!(!limiter.check(KEY, 1).is_allowed());
     }
 }
+
+#[test]
+fn an_overrun_settled_after_a_downgrade_is_repaid_at_the_rate_that_admitted_it() {
+    let clock = dripgate::ManualClock::new();
+    let limiter = dripgate::Limiter::builder(Quota::per_minute(6_000)).clock(clock.clone()).build();
+    let hold = limiter.hold("acme", 1_000).unwrap();
+    limiter.set_quota(Quota::per_hour(10));
+    clock.advance(secs(30));
+    hold.settle(6_010).unwrap();
+    // 5,000 tokens at 100 a second, and then one at the new rate.
+    assert_eq!(limiter.check("acme").retry_after(), Some(secs(50 + 360)));
+}

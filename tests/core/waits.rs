@@ -301,3 +301,21 @@ async fn waits_on_many_threads_and_the_real_clock_all_end() {
     };
     assert!(join_all((0..300).map(spawn)).await.iter().all(|it| matches!(it, Ok(Ok(_)))));
 }
+
+#[tokio::test]
+async fn a_line_whose_key_loses_its_room_goes_on_waiting() {
+    use futures_util::FutureExt;
+
+    let clock = dripgate::ManualClock::new();
+    let limiter =
+        dripgate::Limiter::builder(Quota::per_second(1)).clock(clock.clone()).max_keys(1).build();
+    assert!(limiter.check("paced").is_allowed());
+    let mut wait = std::pin::pin!(limiter.wait("paced", 1));
+    assert!(wait.as_mut().now_or_never().is_none());
+
+    clock.advance(secs(1));
+    assert!(limiter.check("newcomer").is_allowed());
+    assert!(wait.as_mut().now_or_never().is_none());
+    clock.advance(secs(1));
+    assert!(wait.now_or_never().unwrap().unwrap().is_allowed());
+}

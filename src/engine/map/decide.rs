@@ -165,7 +165,8 @@ impl<K: Eq + Clone + Send + Sync + 'static> Map<K> {
             let fresh = scale.judge(0, ask.cost, ask.spends());
             let step = match found {
                 Some(linked) => self.attempt(key.hash, linked, wanted, ask, time, guard)?,
-                None if !fresh.is_allowed() || ask.cost == 0 => fresh,
+                None if !fresh.is_allowed() => fresh,
+                // Even for a cost of 0, which asks whether a later charge may be run up.
                 None if !self.has_room(key, time, guard)? => {
                     Step::at_capacity(self.retry_hint(&scale, time, guard))
                 }

@@ -77,7 +77,7 @@ impl Ledger {
 
     /// A key lacks room only while the cap is taken up by other keys that are in debt.
     fn has_room(&self, request: Request) -> Option<bool> {
-        if request.kind != Kind::Keyed || request.cost == 0 {
+        if request.kind != Kind::Keyed {
             return Some(true);
         }
         let accounts = self.accounts[Kind::Keyed as usize].iter().zip(0..);
@@ -140,7 +140,7 @@ impl Ledger {
     }
 
     pub fn charge(&mut self, request: Request, result: Result<(), Refusal>) -> Option<()> {
-        let has_room = self.has_room(request)?;
+        let has_room = request.cost == 0 || self.has_room(request)?;
         assert_eq!(result, if has_room { Ok(()) } else { Err(Refusal::AtCapacity) }, "{request:?}");
         if has_room && request.cost > 0 {
             let terms = terms(self.quota_of(request));

@@ -259,6 +259,7 @@ impl Run<'_> {
             _ => return Some(()),
         };
         self.tally.settled += 1;
+        let request = Request { quota: Some(hold.decision().quota()), ..request };
         let result = hold.settle(actual);
         let account = self.ledger.account(request.kind, request.key);
         account.give_back(request.cost.saturating_sub(actual), then);
