@@ -262,6 +262,8 @@ impl<const SLOTS: usize> Table<SLOTS> {
     }
 
     /// Prefers the first group, so that most hits touch only that one, until it is nearly full.
+    /// There it takes the slot that has been idle longest, so that clients who are idle between
+    /// their requests keep theirs.
     fn free_slot(&self, print: u64, now: u64) -> Option<Slot<'_>> {
         let mut free = self.first(print).free(now);
         if free.bits.count_ones() <= 2 {
@@ -270,7 +272,7 @@ impl<const SLOTS: usize> Table<SLOTS> {
                 free = second;
             }
         }
-        free.next()
+        free.min_by_key(|slot| slot.word.load().full_at())
     }
 
     /// Steps 1 to 4 of an insert, into a slot that looked free at the reading `then`.
