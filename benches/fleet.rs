@@ -33,7 +33,7 @@ local now = time[1] * 1e6 + time[2]
 local due = math.max(tonumber(redis.call('GET', KEYS[1])) or now, now) + interval
 local over = due - now - interval * burst
 if over > 0 then return {0, over} end
-redis.call('SET', KEYS[1], due, 'PX', math.ceil((due - now) / 1000))
+redis.call('SET', KEYS[1], due, 'PX', math.max(1, math.ceil((due - now) / 1000)))
 return {1, -over / interval}";
 
 #[derive(Clone)]
@@ -47,7 +47,7 @@ impl Side {
         match self {
             Self::Fleet(limiter) => limiter.check(&key).await.is_allowed(),
             Self::Plain { connection, hash, quota } => {
-                let interval = quota.period().as_micros() as u64 / quota.tokens();
+                let interval = quota.period().as_micros() as f64 / quota.tokens() as f64;
                 let mut call = Cmd::with_capacity(6, 128);
                 call.arg("EVALSHA").arg(&**hash).arg(1).arg(format!("baseline:bench:{key}"));
                 call.arg(interval).arg(quota.burst());
@@ -60,8 +60,8 @@ impl Side {
 struct Case {
     name: &'static str,
     quota: Quota,
-    /// Whether each request has a new key.
-    cold: bool,
+    /// How many keys the requests take turns on.
+    keys: u64,
     lease: u64,
 }
 
@@ -82,7 +82,7 @@ fn server_seconds(server: &Server) -> f64 {
 
 async fn round(server: &Server, side: &Side, case: &Case, tasks: usize) -> Round {
     let counts = Rc::new([0_u64; 3].map(Cell::new));
-    let (cpu, start, cold) = (server_seconds(server), Instant::now(), case.cold);
+    let (cpu, start, keys) = (server_seconds(server), Instant::now(), case.keys);
     let mut running = JoinSet::new();
     for _ in 0..tasks {
         let (mut side, counts) = (side.clone(), Rc::clone(&counts));
@@ -90,7 +90,7 @@ async fn round(server: &Server, side: &Side, case: &Case, tasks: usize) -> Round
             let [sent, admitted, stop] = &*counts;
             while stop.get() == 0 {
                 let number = sent.replace(sent.get() + 1);
-                let allowed = side.check(if cold { number } else { 0 }).await;
+                let allowed = side.check(number % keys).await;
                 admitted.set(admitted.get() + u64::from(allowed));
                 // A proxy's tasks yield between requests, which lets replies in.
                 if number % 256 == 255 {
@@ -102,7 +102,7 @@ async fn round(server: &Server, side: &Side, case: &Case, tasks: usize) -> Round
     }
     running.join_all().await;
     let (elapsed, sent, admitted) = (start.elapsed(), counts[0].get() as f64, counts[1].get());
-    if !cold {
+    if keys == 1 {
         let rate = case.quota.tokens() as f64 / case.quota.period().as_secs_f64();
         let bound = (case.quota.burst() + case.lease) as f64 + rate * elapsed.as_secs_f64();
         assert!(admitted as f64 <= bound, "{admitted} admitted, over the bound of {bound}");
@@ -206,15 +206,17 @@ async fn run() {
     let plain =
         client.unwrap().get_multiplexed_async_connection_with_config(&config).await.unwrap();
 
-    let ample = Quota::per_second(1_000_000).with_burst(1_000_000_000);
+    // A little more than one thread asks for, so that the bound on admissions is close.
+    let ample = Quota::per_second(10_000_000).with_burst(200_000);
     let cases = [
-        Case { name: "cold keys, exact", quota: Quota::per_minute(100), cold: true, lease: 0 },
-        Case { name: "refused key, exact", quota: Quota::per_minute(10), cold: false, lease: 0 },
-        Case { name: "hot key, leased", quota: ample, cold: false, lease: LEASE },
+        Case { name: "cold keys, exact", quota: Quota::per_minute(100), keys: u64::MAX, lease: 0 },
+        Case { name: "keys in debt, exact", quota: Quota::per_hour(10_000), keys: 500, lease: 0 },
+        Case { name: "refused key, exact", quota: Quota::per_minute(10), keys: 1, lease: 0 },
+        Case { name: "hot key, leased", quota: ample, keys: 1, lease: LEASE },
         Case {
             name: "over its rate, leased",
             quota: Quota::per_second(50_000).with_burst(5_000),
-            cold: false,
+            keys: 1,
             lease: 500,
         },
     ];

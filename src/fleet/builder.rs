@@ -92,6 +92,7 @@ impl FleetBuilder {
             leases: (self.max_lease > 0).then(|| Leases::new(self.max_lease, clock.clone())),
             outage: self.outage,
             local: local.clock(clock.clone()).build(),
+            tidying: Bucket::with_clock(Quota::per_minute(1), clock.clone()),
             complaints: Bucket::with_clock(Quota::per_minute(6).with_burst(1), clock),
         }))
     }

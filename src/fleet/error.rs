@@ -62,6 +62,15 @@ impl FleetError {
         matches!(self.0, Kind::Foreign)
     }
 
+    /// Whether the server answered, and would not run the call.
+    pub(super) fn is_rejection(&self) -> bool {
+        match &self.0 {
+            Kind::Denied => true,
+            Kind::Failed(error) => error.code().is_some(),
+            _ => false,
+        }
+    }
+
     /// Whether the server works, and only this key does not.
     pub(super) fn is_for_one_key(&self) -> bool {
         matches!(self.0, Kind::Foreign | Kind::Denied | Kind::Migrating | Kind::BadReply)
@@ -81,6 +90,9 @@ impl From<RedisError> for Kind {
                 Self::Login(error)
             }
             (ErrorKind::InvalidClientConfig, _) => Self::Url(error),
+            _ if error.detail().is_some_and(|it| it.contains("DB index is out of range")) => {
+                Self::Url(error)
+            }
             (_, Some("NOPERM")) => Self::Denied,
             (_, Some("FOREIGN")) => Self::Foreign,
             (_, Some("MOVED")) => Self::IsCluster,

@@ -69,7 +69,14 @@ impl Link for Cluster {
                     _ => break,
                 };
             }
-            result
+            match result {
+                // From a plain connection this would mean a wrong setting.
+                Err(error) if error.code() == Some("MOVED") => {
+                    Err((redis::ErrorKind::Io, "the cluster's node for this key cannot be reached")
+                        .into())
+                }
+                result => result,
+            }
         })
     }
 }

@@ -22,6 +22,8 @@ pub(super) struct Node {
     pub local: Limiter<Vec<u8>>,
     /// Limits the log lines about single keys.
     pub complaints: Bucket,
+    /// Limits the sweeps of `local`.
+    pub tidying: Bucket,
 }
 
 /// A key, its quota and a cost.
@@ -47,8 +49,17 @@ impl Node {
         spend: bool,
     ) -> Result<Decision, FleetError> {
         let Request { key, quota, cost } = request;
+        self.tidy();
         if !spend {
-            return Ok(self.call(key, quota, Call::Peek).await?.before.judge(quota, cost, false));
+            let ticket = self.refusals.ticket(key);
+            let bucket = self.call(key, quota, Call::Peek).await?.before;
+            let bucket =
+                bucket.refunded(self.leases.as_ref().map_or(0, |leases| leases.pool(request)));
+            let decision = bucket.judge(quota, cost, false);
+            if !decision.is_allowed() {
+                self.refusals.remember(key, ticket, quota, cost, bucket);
+            }
+            return Ok(decision);
         }
         if let Some(leases) = &self.leases
             && let Some(result) = leases.wait(request, self.remote.timeout).await
@@ -67,6 +78,14 @@ impl Node {
             }
         }
         Ok(decision)
+    }
+
+    /// Drops the buckets of a past outage once they have refilled. No new keys arrive to do it.
+    fn tidy(&self) {
+        if !self.local.is_empty() && self.tidying.check().is_allowed() {
+            let local = self.local.clone();
+            tokio::task::spawn_blocking(move || local.sweep());
+        }
     }
 
     /// The outage policy's decision.

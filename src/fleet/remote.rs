@@ -43,6 +43,8 @@ struct Failure {
     link: Option<Arc<dyn Link>>,
     /// A key that is never stored, on the same node of a cluster as the key that failed.
     probe_key: Vec<u8>,
+    /// Whether the server answered but would not run the script, which a mere write cannot test.
+    rejected: bool,
     /// Held by the task that probes. If its runtime ends, the next call starts another.
     prober: Arc<Mutex<()>>,
 }
@@ -53,6 +55,8 @@ pub(super) struct Remote {
     pub counters: Counters,
     source: Source,
     state: RwLock<State>,
+    /// Held by the task that looks into a doubt.
+    doubter: Arc<Mutex<()>>,
 }
 
 impl Remote {
@@ -73,11 +77,12 @@ impl Remote {
             Err(error) if start_offline && !error.is_config() => {
                 log::warn!("starting under the outage policy: {error}");
                 counters.outages.add_one();
-                State::down(None, probe_key(&prefix, b"0"))
+                State::down(None, probe_key(&prefix, b"0"), &error)
             }
             Err(error) => return Err(error),
         };
-        let remote = Arc::new(Self { prefix, timeout, counters, source, state: state.into() });
+        let (state, doubter) = (state.into(), Arc::default());
+        let remote = Arc::new(Self { prefix, timeout, counters, source, state, doubter });
         let _ = remote.link();
         tokio::spawn(keep_alive(Arc::downgrade(&remote)));
         Ok(remote)
@@ -96,7 +101,13 @@ impl Remote {
     ) -> Result<Reply, FleetError> {
         let link = self.link()?;
         self.counters.calls.add_one();
-        within(self.timeout, run(&*link, key, quota, call)).await.inspect_err(|error| {
+        let mut doubt = Doubt { remote: self, link: Some(&link), key };
+        let result = within(self.timeout, run(&*link, key, quota, call)).await;
+        // A denial may be of this key or of the script.
+        doubt.link.take_if(|_| {
+            !result.as_ref().is_err_and(|error| error.is_for_one_key() && error.is_rejection())
+        });
+        result.inspect_err(|error| {
             self.counters.errors.add_one();
             if !error.is_for_one_key() {
                 self.fail(&link, key, error);
@@ -128,7 +139,7 @@ impl Remote {
     fn fail(self: &Arc<Self>, link: &Arc<dyn Link>, key: &[u8], error: &FleetError) {
         let mut state = self.state.write().unwrap_or_else(PoisonError::into_inner);
         if matches!(&*state, State::Up(current) if Arc::ptr_eq(current, link)) {
-            *state = State::down(Some(Arc::clone(link)), probe_key(&self.prefix, key));
+            *state = State::down(Some(Arc::clone(link)), probe_key(&self.prefix, key), error);
             drop(state);
             self.counters.outages.add_one();
             log::warn!("the outage policy decides until Redis answers again: {error}");
@@ -139,7 +150,11 @@ impl Remote {
     /// A connection that takes a write in time: the old one, or else a new one.
     async fn find_link(&self, failure: &Failure) -> Result<Arc<dyn Link>, FleetError> {
         let test = |link: Arc<dyn Link>| async {
-            within(self.timeout, probe(&*link, &failure.probe_key)).await.map(|()| link)
+            within(self.timeout, probe(&*link, &failure.probe_key)).await?;
+            if failure.rejected {
+                within(CONNECT_TIMEOUT, try_out(&*link, &self.prefix)).await?;
+            }
+            Ok(link)
         };
         if let Some(link) = &failure.link
             && let Ok(link) = test(Arc::clone(link)).await
@@ -150,9 +165,42 @@ impl Remote {
     }
 }
 
+/// A call that leaves the server's health in doubt if it is dropped with `link` still set.
+///
+/// Callers whose own deadline is shorter than the timeout would otherwise never see a frozen
+/// server fail. One background call at a time settles it.
+struct Doubt<'a> {
+    remote: &'a Arc<Remote>,
+    link: Option<&'a Arc<dyn Link>>,
+    key: &'a [u8],
+}
+
+impl Drop for Doubt<'_> {
+    fn drop(&mut self) {
+        if let Some(link) = self.link.cloned()
+            && let Ok(runtime) = tokio::runtime::Handle::try_current()
+            && let Ok(turn) = Arc::clone(&self.remote.doubter).try_lock_owned()
+        {
+            let (remote, key) = (Arc::clone(self.remote), self.key.to_vec());
+            runtime.spawn(async move {
+                let (probe_key, quota) = (probe_key(&remote.prefix, &key), Quota::per_second(1));
+                let peeked =
+                    within(remote.timeout, run(&*link, &probe_key, quota, Call::Peek)).await;
+                if let Err(error) = peeked
+                    && (error.is_rejection() || !error.is_for_one_key())
+                {
+                    remote.fail(&link, &key, &error);
+                }
+                drop(turn);
+            });
+        }
+    }
+}
+
 impl State {
-    fn down(link: Option<Arc<dyn Link>>, probe_key: Vec<u8>) -> Self {
-        Self::Down(Arc::new(Failure { link, probe_key, prober: Arc::default() }))
+    fn down(link: Option<Arc<dyn Link>>, probe_key: Vec<u8>, error: &FleetError) -> Self {
+        let rejected = error.is_rejection();
+        Self::Down(Arc::new(Failure { link, probe_key, rejected, prober: Arc::default() }))
     }
 }
 
@@ -237,9 +285,17 @@ fn probe_key(prefix: &str, key: &[u8]) -> Vec<u8> {
     [prefix.as_bytes(), b":{", key, b"}"].concat()
 }
 
+/// Runs `work` for at most `limit`, counted in quarters. A stall of this process then uses up one
+/// quarter and not the whole, so it is not taken for the server's.
 pub(super) async fn within<T>(
     limit: Duration,
     work: impl Future<Output = Result<T, Kind>>,
 ) -> Result<T, FleetError> {
-    Ok(tokio::time::timeout(limit, work).await.unwrap_or(Err(Kind::Timeout(limit)))?)
+    let mut work = std::pin::pin!(work);
+    for _ in 0..4 {
+        if let Ok(result) = tokio::time::timeout(limit / 4, &mut work).await {
+            return Ok(result?);
+        }
+    }
+    Err(Kind::Timeout(limit).into())
 }

@@ -124,3 +124,11 @@ async fn a_frozen_node_is_one_outage_although_the_others_answer() {
     until("the node asks again", || store.is_available()).await;
     assert_allowed(limiter.check("a").await, 3);
 }
+
+#[tokio::test]
+async fn a_node_can_start_offline_while_a_primary_is_down() {
+    let Cluster { mut nodes, .. } = Cluster::start().await;
+    nodes[2].kill();
+    let store = patient().start_offline(true).cluster(ClusterClient::builder([nodes[0].url()]));
+    assert!(!store.await.unwrap().is_available());
+}

@@ -190,3 +190,35 @@ async fn an_overdraft_a_reset_and_a_new_quota_take_effect_at_once() {
     limiter.reset("a").await.unwrap();
     assert_allowed(limiter.check("a").await, 9_999);
 }
+
+#[tokio::test]
+async fn a_peek_counts_the_tokens_that_this_node_holds() {
+    let server = Server::start();
+    let limiter = node(&server.store().await, slow(1_000)).leases(100).build();
+    assert_eq!(flood(&limiter, "a", 1, 300).await, 300);
+    // A refill on its way is in neither the pool nor the bucket.
+    let calls = async || {
+        tokio::time::sleep(millis(20)).await;
+        server.script_calls()
+    };
+    while calls().await != calls().await {}
+    assert!(limiter.peek_n("a", 700).await.is_allowed());
+}
+
+#[tokio::test]
+async fn a_line_that_needs_two_slow_calls_does_not_fall_back() {
+    let server = Server::start();
+    let relay = crate::relay::Relay::to(&server).await;
+    let store =
+        dripgate::fleet::Store::builder().timeout(secs(2)).connect(&relay.url).await.unwrap();
+    let limiter = node(&store, slow(1_000)).leases(10).build();
+    assert_eq!(flood(&limiter, "a", 1, 20).await, 20);
+
+    relay.delay_replies(millis(1_100));
+    let late = async {
+        tokio::time::sleep(millis(50)).await;
+        limiter.check_n("a", 50).await
+    };
+    let (first, second) = tokio::join!(limiter.check_n("a", 50), late);
+    assert!(!first.is_fallback() && !second.is_fallback());
+}

@@ -168,3 +168,49 @@ async fn decisions_go_on_through_a_freeze_a_kill_and_a_restart() {
     assert!((BURST..=4 * BURST).contains(&counts[2].load(Relaxed)));
     assert!(store.stats().outages >= 2);
 }
+
+#[tokio::test]
+async fn callers_that_give_up_early_still_bring_a_frozen_server_to_light() {
+    let server = Server::start();
+    let store = hasty(&server.url()).await;
+    let limiter = node(&store, slow(5)).build();
+    server.freeze();
+    assert!(tokio::time::timeout(millis(1), limiter.check("a")).await.is_err());
+    until("an outage starts", || !store.is_available()).await;
+    server.thaw();
+}
+
+#[tokio::test]
+async fn a_stall_of_the_node_is_no_outage() {
+    let server = Server::start();
+    let store = hasty(&server.url()).await;
+    let limiter = node(&store, slow(5)).build();
+    let stall = async { std::thread::sleep(TIMEOUT + millis(100)) };
+    let (decision, ()) = tokio::join!(limiter.check("a"), stall);
+    assert_allowed(decision, 4);
+}
+
+#[tokio::test]
+async fn a_revoked_permission_is_one_outage_until_it_is_granted_again() {
+    let server = Server::start();
+    let store = server.store().await;
+    let limiter = node(&store, slow(5)).build();
+    for (outages, command) in [(1, "evalsha"), (2, "time")] {
+        server.run::<()>(&["ACL", "SETUSER", "default", &format!("-{command}")]);
+        assert!(limiter.check(command).await.is_fallback());
+        until("an outage starts", || !store.is_available()).await;
+        // Long enough for a probe.
+        tokio::time::sleep(millis(700)).await;
+        assert!(!store.is_available());
+        server.run::<()>(&["ACL", "SETUSER", "default", &format!("+{command}")]);
+        until("the node asks again", || store.is_available()).await;
+        assert_eq!(store.stats().outages, outages);
+    }
+}
+
+#[tokio::test]
+async fn a_database_that_does_not_exist_is_no_reason_to_start_offline() {
+    let server = Server::start();
+    let url = format!("redis://127.0.0.1:{}/99", server.port());
+    assert!(patient().start_offline(true).connect(&url).await.unwrap_err().is_config());
+}

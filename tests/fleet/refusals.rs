@@ -78,3 +78,15 @@ async fn many_refused_keys_are_remembered_apart() {
     // One or two keys may have lost their slot to another.
     assert!((2_000..2_050).contains(&store.stats().calls), "{:?}", store.stats());
 }
+
+#[tokio::test]
+async fn a_flood_of_refused_peeks_stays_on_the_node() {
+    let server = Server::start();
+    let limiter = node(&server.store().await, slow(1)).build();
+    assert_allowed(limiter.check("a").await, 0);
+    let before = server.script_calls();
+    for _ in 0..100 {
+        assert!(!limiter.peek("a").await.is_allowed());
+    }
+    assert_eq!(server.script_calls() - before, 1);
+}

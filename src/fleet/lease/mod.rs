@@ -118,6 +118,13 @@ impl Leases {
         Some(lease.admission(left))
     }
 
+    /// The tokens that this node holds for the request's key and quota.
+    pub fn pool(&self, request: Request<'_>) -> u64 {
+        let by_key = self.by_key.pin();
+        let lease = by_key.get(request.key.key).filter(|lease| lease.serves(request));
+        lease.map_or(0, |lease| lease.pool.load(Relaxed))
+    }
+
     /// Waits in the key's line. `None` if it has no lease, or that ended first with nothing taken.
     pub async fn wait(
         &self,
@@ -131,6 +138,9 @@ impl Leases {
             lease.line.send(Message::Wait(Waiter { cost: request.cost, answer })).ok()?;
             answered
         };
+        // The keeper's calls have the timeout, and it passes their failures on. A waiter may need
+        // three of them, so this only guards against a keeper whose runtime is stuck.
+        let timeout = timeout.saturating_mul(4);
         match tokio::time::timeout(timeout, answered).await {
             Ok(answer) => answer.ok(),
             Err(_) => Some(Err(Kind::Timeout(timeout).into())),
