@@ -127,7 +127,13 @@ fn compare(case: Case, clients: u32) {
         round(fixed.layer(handler), clients, case.status),
         round(limiter().expose_decision().layer(handler), clients, case.status),
     ];
-    let times: Vec<_> = (0..ROUNDS).map(|_| rounds.each_mut().map(|round| round())).collect();
+    // Each takes its turn at going first.
+    let mut times = vec![[0.0; 5]; ROUNDS];
+    for (turn, time) in times.iter_mut().enumerate() {
+        for layer in (turn..turn + rounds.len()).map(|layer| layer % 5) {
+            time[layer] = rounds[layer]();
+        }
+    }
     let bare = median(times.iter().map(|time| time[0]).collect());
     let added = |layer: usize| median(times.iter().map(|time| time[layer] - time[0]).collect());
     let ours = [2, 3, 4].map(|it| format!("{:>11.0} ({:.2})", added(it), added(it) / added(1)));

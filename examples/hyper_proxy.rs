@@ -15,7 +15,7 @@ use clap::Parser;
 use dripgate::http::PeerAddr;
 use dripgate::tower::RateLimitLayer;
 use dripgate::{FixedLimiter, Quota};
-use http::header::{CONNECTION, HOST};
+use http::header::{CONNECTION, COOKIE, HOST};
 use http::uri::Authority;
 use http::{HeaderMap, Request, Response, StatusCode, Uri, Version};
 use http_body_util::{Either, Empty};
@@ -36,12 +36,17 @@ struct Args {
     listen: SocketAddr,
 
     /// The HTTP/1.1 server to forward to
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = host_and_port)]
     upstream: Authority,
 
     /// What each client may send
     #[arg(long, default_value = "5/s burst 20")]
     quota: Quota,
+}
+
+fn host_and_port(text: &str) -> Result<Authority, &'static str> {
+    let authority = text.trim().parse::<Authority>().ok().filter(|it| it.port_u16().is_some());
+    authority.ok_or("give a host and a port, as in 127.0.0.1:8080")
 }
 
 #[tokio::main]
@@ -129,11 +134,17 @@ impl Upstream {
         let headers = request.headers_mut();
         drop_hop_by_hop(headers);
         headers.append("x-forwarded-for", peer.to_canonical().to_string().try_into()?);
+        // HTTP/2 may split the cookies, and HTTP/1.1 may not (RFC 9113, section 8.2.3).
+        let cookies: Vec<_> = headers.get_all(COOKIE).iter().map(|line| line.as_bytes()).collect();
+        if cookies.len() > 1 {
+            headers.insert(COOKIE, cookies.join(&b"; "[..]).try_into()?);
+        }
         if let Some(host) = original.authority() {
             headers.insert(HOST, host.as_str().try_into()?);
         }
         let mut response = self.client.request(request).await?;
         drop_hop_by_hop(response.headers_mut());
+        *response.version_mut() = Version::default();
         Ok(response)
     }
 }

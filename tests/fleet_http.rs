@@ -117,7 +117,8 @@ async fn local_tokens_go_back_if_the_request_is_dropped_or_the_server_is_gone() 
     let refusal = send(&app, from(ALICE)).await;
     assert_eq!((refusal.status(), refusal.body()), (503, "rate limiter unavailable"));
     assert!(refusal.header("retry-after").parse::<u64>().unwrap() >= 1);
-    let grpc = send(&app, from(ALICE).header("content-type", "application/grpc")).await;
+    let grpc =
+        send(&app, from(ALICE).method("POST").header("content-type", "application/grpc")).await;
     assert_eq!((grpc.header("grpc-status"), left()), ("14", [4, 4]));
 }
 

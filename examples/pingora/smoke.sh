@@ -23,7 +23,7 @@ expect 192.0.2.1 "$url" -- 'HTTP/1.1 429 .*' 'rate limit exceeded' 'content-leng
 for flag in --get --head; do
     expect 192.0.2.1 "$flag" -w '\nconnects: %{num_connects}\n' "$url" "$url" -- 'connects: 0'
 done
-expect 192.0.2.1 -H 'content-type: application/grpc' "$url" -- 'HTTP/1.1 200 OK' 'grpc-status: 8'
+expect 192.0.2.1 -X POST -H 'content-type: application/grpc' "$url" -- 'HTTP/1.1 200 OK' 'grpc-status: 8'
 expect 192.0.2.2 "$url" -- 'HTTP/1.. 200 OK' 'x-ratelimit-remaining: 1'
 
 served=$(grep -c '"GET / ' "$dir/$upstream.log")

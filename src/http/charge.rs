@@ -11,10 +11,14 @@ use crate::Quota;
 /// use dripgate::Quota;
 /// use dripgate::http::{Charge, MissingPeer, RequestHead};
 ///
-/// fn by_api_key(request: &RequestHead) -> Result<Charge<String>, MissingPeer> {
-///     Ok(match request.header("x-api-key") {
+/// /// Attached by an earlier layer, which has verified the caller.
+/// #[derive(Clone)]
+/// struct Account(u64);
+///
+/// fn by_account(request: &RequestHead) -> Result<Charge<String>, MissingPeer> {
+///     Ok(match request.extensions().get() {
 ///         _ if request.uri().path() == "/health" => Charge::exempt(),
-///         Some(key) => Charge::to(format!("key {key}")).quota(Quota::per_second(100)),
+///         Some(Account(id)) => Charge::to(format!("account {id}")).quota(Quota::per_second(100)),
 ///         None => Charge::to(request.client()?.to_string()).cost(2),
 ///     })
 /// }

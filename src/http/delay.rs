@@ -69,6 +69,10 @@ where
         claim(self, charge).is_some_and(|it| self.limiter.queue().has_waiters(it.key.hash))
     }
 
+    fn would_delay(&self, refusal: &Decision) -> bool {
+        ends_within(refusal, self.bound)
+    }
+
     async fn wait(&self, charge: &Charge<K>, shadow: bool) -> Option<Decision> {
         let claim = claim(self, charge)?;
         if shadow {
@@ -78,13 +82,16 @@ where
     }
 }
 
+fn ends_within(refusal: &Decision, bound: Duration) -> bool {
+    refusal.refusal() == Some(Refusal::Exhausted)
+        && refusal.retry_after().is_some_and(|wait| wait <= bound)
+}
+
 /// Admits now what a wait would have admitted later. The overdraft stands for the line, so shadow
 /// mode counts as refused only what would have been.
 fn borrow<K, L: OpenStore<K>>(claim: Claim<'_, L, K>, bound: Duration) -> Decision {
     let decision = claim.check();
-    let would_wait = decision.refusal() == Some(Refusal::Exhausted)
-        && decision.retry_after().is_some_and(|wait| wait <= bound);
-    if !would_wait || claim.charge().is_err() {
+    if !ends_within(&decision, bound) || claim.charge().is_err() {
         return decision;
     }
     let scale = decision.outcome().scale;

@@ -114,6 +114,9 @@ impl Figures {
     /// The usual case, with no other limit's headers to weigh, hashes each name once. A map that
     /// is full (24,576 names) goes without.
     fn write(&self, status: StatusCode, headers: &mut HeaderMap) {
+        if !self.is_refusal && status.as_u16() >= 400 {
+            return self.overwrite(status, headers);
+        }
         if let Ok(Some(theirs)) = headers.try_insert(REMAINING, number(self.remaining)) {
             _ = headers.try_insert(REMAINING, theirs);
             return self.overwrite(status, headers);
@@ -146,7 +149,8 @@ impl Figures {
         status: StatusCode,
         headers: &HeaderMap,
     ) -> [Option<(HeaderName, Option<HeaderValue>)>; 6] {
-        let replaces = headers.contains_key(REMAINING);
+        let has_retry = headers.contains_key(RETRY_AFTER) && is_refusal(status, headers);
+        let replaces = headers.contains_key(REMAINING) || has_retry;
         if replaces && !self.binds_before(status, headers) {
             return Default::default();
         }
@@ -159,7 +163,7 @@ impl Figures {
             edit(REMAINING, Some(number(self.remaining))),
             edit(LIMIT, Some(number(self.limit))),
             edit(RESET, self.reset.map(number)),
-            edit(RETRY_AFTER, self.reset.map(number)).filter(|_| self.is_refusal),
+            edit(RETRY_AFTER, self.reset.map(number)).filter(|_| self.is_refusal || has_retry),
             edit(POLICY, draft10(0)),
             edit(STATE, draft10(1)),
         ]
@@ -172,7 +176,14 @@ impl Figures {
         let is_tighter = figure(REMAINING).is_none_or(|remaining| {
             (self.remaining, later(self.reset)) < (remaining, later(figure(RESET)))
         });
-        self.is_refusal || is_tighter && !is_refusal(status, headers)
+        // An obedient client would come back from their refusal to meet ours.
+        let outlasts = || {
+            let waits = self.reset.zip(figure(RETRY_AFTER));
+            self.remaining == 0
+                && status != StatusCode::OK
+                && waits.is_some_and(|(ours, theirs)| ours > theirs)
+        };
+        self.is_refusal || if is_refusal(status, headers) { outlasts() } else { is_tighter }
     }
 }
 

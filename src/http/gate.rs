@@ -132,7 +132,7 @@ trait Judge: Send + Sync {
 impl<R: Rules> Judge for Arc<R> {
     fn start(&self, gate: &Gate, request: &RequestHead<'_>) -> Start {
         let (options, shadow) = (&gate.0.options, gate.is_shadow());
-        let protocol = || Protocol::of(request.headers);
+        let protocol = || Protocol::of(request.method, request.headers);
         // Borrowed where they lie: a copy of freshly written fields stalls the processor.
         let owned = self.charges(request);
         let charges = match &owned {

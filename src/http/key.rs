@@ -4,6 +4,7 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::hash::Hash;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
@@ -57,6 +58,18 @@ fn digest(text: &[u8]) -> Option<String> {
 impl Key for String {
     fn bounded(self) -> Self {
         digest(self.as_bytes()).unwrap_or(self)
+    }
+}
+
+impl Key for Box<str> {
+    fn bounded(self) -> Self {
+        digest(self.as_bytes()).map_or(self, Self::from)
+    }
+}
+
+impl Key for Arc<str> {
+    fn bounded(self) -> Self {
+        digest(self.as_bytes()).map_or(self, Self::from)
     }
 }
 

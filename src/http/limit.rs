@@ -38,6 +38,12 @@ pub trait Limit<K: Key>: Sealed + Send + Sync + 'static {
         false
     }
 
+    /// Whether this limit would answer a request that got `refusal` with a wait.
+    #[doc(hidden)]
+    fn would_delay(&self, _refusal: &Decision) -> bool {
+        false
+    }
+
     /// Waits in line, if this limit delays. In shadow mode it only acts as if it had.
     #[doc(hidden)]
     fn wait(&self, _: &Charge<K>, _shadow: bool) -> impl Future<Output = Option<Decision>> + Send {

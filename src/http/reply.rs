@@ -1,8 +1,8 @@
 //! The responses that stand in for a request's own.
 
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 
 use super::digits::number;
 use super::fault::Fault;
@@ -25,8 +25,10 @@ pub(super) enum Protocol {
 }
 
 impl Protocol {
-    pub(super) fn of(request: &HeaderMap) -> Self {
-        let Some(content_type) = request.get(CONTENT_TYPE) else { return Self::Http };
+    /// gRPC is always a POST. Anything else must not get its 200, which a cache could keep.
+    pub(super) fn of(method: &Method, request: &HeaderMap) -> Self {
+        let content_type = request.get(CONTENT_TYPE).filter(|_| method == Method::POST);
+        let Some(content_type) = content_type else { return Self::Http };
         let base = content_type.as_bytes().split(|byte| b"+;".contains(byte)).next();
         ["application/grpc", "application/grpc-web", "application/grpc-web-text"]
             .into_iter()
@@ -65,6 +67,7 @@ impl Protocol {
 /// Whether a response turns its request away for load.
 pub(super) fn is_refusal(status: StatusCode, headers: &HeaderMap) -> bool {
     matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE)
+        || status.is_client_error() && headers.contains_key(RETRY_AFTER)
         || headers.get(GRPC_STATUS).is_some_and(|it| it == RESOURCE_EXHAUSTED || it == UNAVAILABLE)
 }
 

@@ -1,9 +1,9 @@
 //! A gate's limits with their key functions, and the order in which a request meets them.
 //!
 //! The limits form a tree of pairs, so that a check over all of them is dispatched statically and
-//! keeps its keys on the stack. A request first waits in the lines of the limits that delay, then
-//! takes from the other local ones together, and asks a shared one last. A refusal at any stage
-//! gives back what the earlier ones took.
+//! keeps its keys on the stack. A request takes from the local limits that shed, then waits in the
+//! lines of those that delay, and asks a shared one last. A refusal at any stage gives back what the
+//! earlier ones took.
 
 use std::marker::PhantomData;
 
@@ -26,6 +26,7 @@ pub struct Rule<K, L, F> {
 pub enum Among {
     All,
     Undelayed,
+    Nothing,
 }
 
 /// One [`Rule`], or a pair of these.
@@ -56,6 +57,9 @@ pub trait Rules: Send + Sync + 'static {
     }
 
     fn must_suspend(&self, charges: &Self::Charges) -> bool;
+
+    /// The strictest of the local limits as they stand, leaving out any that would only delay.
+    fn would_refuse(&self, charges: &Self::Charges) -> Decision;
 
     /// Waits in each line in turn, and stops at a refusal. Admissions are noted in `taken`.
     fn wait(
@@ -113,7 +117,8 @@ where
 
     #[inline(always)]
     fn claims<'a>(&'a self, charge: &'a Self::Charges, among: Among) -> Self::Claims<'a> {
-        if L::DELAYS && among == Among::Undelayed { None } else { claim(&self.limit, charge) }
+        let is_among = among == Among::All || among == Among::Undelayed && !L::DELAYS;
+        claim(&self.limit, charge).filter(|_| is_among)
     }
 
     /// The same as the default, without its copies of the decision.
@@ -128,6 +133,11 @@ where
     #[inline(always)]
     fn must_suspend(&self, charge: &Self::Charges) -> bool {
         self.limit.must_suspend(charge)
+    }
+
+    fn would_refuse(&self, charge: &Self::Charges) -> Decision {
+        let probe = claim(&self.limit, charge).probe();
+        if self.limit.would_delay(&probe) { Decision::UNLIMITED } else { probe }
     }
 
     async fn wait(
@@ -181,6 +191,10 @@ impl<A: Rules, B: Rules> Rules for (A, B) {
         self.0.must_suspend(a) || self.1.must_suspend(b)
     }
 
+    fn would_refuse(&self, (a, b): &Self::Charges) -> Decision {
+        self.0.would_refuse(a).or_stricter(self.1.would_refuse(b).after(A::COUNT))
+    }
+
     async fn wait(
         &self,
         (a, b): &Self::Charges,
@@ -214,28 +228,41 @@ pub(super) async fn decide_later<R: Rules>(
     charges: &R::Charges,
     shadow: bool,
 ) -> Decision {
-    let probe = |among| rules.claims(charges, among).probe();
-    let mut waited = Loan { rules, charges, taken: R::Taken::default() };
-    let mut decision = Decision::UNLIMITED;
+    let loan = || Loan { rules, charges, taken: R::Taken::default() };
+    let (mut ahead, mut waited) = (loan(), loan());
+    let (mut decision, mut last) = (Decision::UNLIMITED, Among::Undelayed);
     if R::DELAYS {
-        // No request stands in line only to be refused by another limit that is empty already.
-        decision = probe(Among::Undelayed);
+        // The other limits go before the line, or one client could fill a shared line with requests
+        // that its own limit will refuse. A `FixedLimiter` could not give back, so it only looks.
+        let others = rules.claims(charges, Among::Undelayed);
+        decision = if <R::Claims<'_>>::FIXED > 0 {
+            Some(others.probe()).filter(|probe| !probe.is_allowed()).unwrap_or(decision)
+        } else {
+            last = Among::Nothing;
+            others.take(false).map_or_else(
+                |refusal| refusal,
+                |(admission, taken)| {
+                    ahead.taken = taken;
+                    admission
+                },
+            )
+        };
         if decision.is_allowed() {
-            decision = rules.wait(charges, shadow, &mut waited.taken).await;
+            decision = decision.or_stricter(rules.wait(charges, shadow, &mut waited.taken).await);
         }
         if !decision.is_allowed() {
-            drop(waited);
-            return decision.or_stricter(probe(Among::All));
+            drop((ahead, waited));
+            return decision.or_stricter(rules.would_refuse(charges));
         }
     }
-    let rest = rules.check_after(charges, 0, rules.claims(charges, Among::Undelayed)).await;
+    let rest = rules.check_after(charges, 0, rules.claims(charges, last)).await;
     if rest.is_allowed() {
-        waited.taken = R::Taken::default();
+        (ahead.taken, waited.taken) = Default::default();
     }
     decision.or_stricter(rest)
 }
 
-/// Tokens that were waited for, and go back if the request is then refused or dropped.
+/// Tokens that go back if the request is then refused or dropped.
 struct Loan<'a, R: Rules> {
     rules: &'a R,
     charges: &'a R::Charges,

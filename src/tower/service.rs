@@ -6,7 +6,7 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::{ResponseBody, ResponseFuture};
-use crate::http::{Gate, Start};
+use crate::http::{Gate, Start, Verdict};
 
 /// A service behind a [`Gate`], made by [`RateLimitLayer`](super::RateLimitLayer).
 ///
@@ -35,6 +35,10 @@ where
     fn call(&mut self, request: Request<B>) -> Self::Future {
         match self.gate.start_request(&request) {
             Start::Now(verdict) => {
+                if matches!(verdict, Verdict::Reply(_)) {
+                    // A refusal gives up what readiness reserved, too.
+                    self.inner = self.inner.clone();
+                }
                 ResponseFuture::now(verdict, self.expose, &mut self.inner, request)
             }
             Start::Later(verdict) => {

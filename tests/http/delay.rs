@@ -78,8 +78,19 @@ async fn a_request_that_is_dropped_costs_nothing_under_any_limit() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_limit_that_sheds_is_asked_before_the_line_and_again_after_it() {
+async fn a_limit_that_sheds_is_taken_before_the_line() {
     let (clients, all) = (paced(every(10, 1)), Bucket::with_clock(every(3_600, 2), Clock::tokio()));
+    let gate = Gate::builder(Delay::new(clients.clone(), secs(60)), per_client)
+        .and(all, |_| Ok(Charge::to(())));
+    let answers = together(&app(gate.build()), &[ALICE, ALICE, BOB]).await;
+    assert_eq!(answers, [(200, 0), (200, 10), (429, 0)]);
+    assert_eq!(clients.peek(&ip(BOB)).remaining(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fixed_limiter_is_asked_before_the_line_and_again_after_it() {
+    let clients = paced(every(10, 1));
+    let all = dripgate::FixedLimiter::builder(every(3_600, 2), 1).clock(Clock::tokio()).build();
     let gate = Gate::builder(Delay::new(clients.clone(), secs(60)), per_client)
         .and(all, |_| Ok(Charge::to(())));
     let app = app(gate.build());
@@ -117,4 +128,30 @@ async fn readiness_passes_through_and_a_delayed_request_holds_none() {
         (delayed.await.unwrap().unwrap().status().as_u16(), start.elapsed()),
         (200, secs(10))
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_cannot_fill_a_shared_line_past_its_own_limit() {
+    let overall = Bucket::with_clock(every(1, 1), Clock::tokio());
+    overall.charge(1);
+    let blamed = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+    let names = std::sync::Arc::clone(&blamed);
+    let gate = Gate::builder(Delay::new(overall, secs(2)), |_| Ok(Charge::to(())))
+        .and(paced(every(60, 1)), per_client)
+        .name("client")
+        .on_refusal(move |refused| names.lock().unwrap().push(refused.limit().to_owned()));
+    let answers = together(&app(gate.build()), &[ALICE, ALICE, ALICE, BOB]).await;
+    assert_eq!(answers, [(200, 1), (429, 0), (429, 0), (200, 2)]);
+    assert_eq!(*blamed.lock().unwrap(), ["client", "client"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_holds_no_slot_of_an_inner_limit() {
+    let inner =
+        service_fn(|_: Request<()>| ready(Ok::<_, Infallible>(Response::new(String::new()))));
+    let mut kept =
+        RateLimitLayer::per_client(paced(every(1, 0))).layer(ConcurrencyLimit::new(inner, 1));
+    let refusal = kept.ready().await.unwrap().call(from(ALICE).body(()).unwrap()).await.unwrap();
+    assert_eq!(refusal.status(), 429);
+    assert!(timeout(secs(1), kept.clone().ready_oneshot()).await.is_ok());
 }

@@ -141,7 +141,8 @@ async fn a_full_limiter_is_a_503() {
         (&*refusal.summary(), refusal.body()),
         ("503 2 0 10 10", "rate limiter at capacity")
     );
-    let grpc = send(&app, from(BOB).header("content-type", "application/grpc")).await;
+    let grpc =
+        send(&app, from(BOB).method("POST").header("content-type", "application/grpc")).await;
     assert_eq!(grpc.header("grpc-status"), "14");
 }
 
@@ -156,12 +157,13 @@ async fn grpc_is_refused_in_its_own_terms() {
         ("application/grpc-web+proto", "application/grpc-web"),
         ("application/grpc-web-text ; charset=utf-8", "application/grpc-web-text"),
     ] {
-        let refusal = send(&app, from(ALICE).header("content-type", asked)).await;
+        let refusal = send(&app, from(ALICE).method("POST").header("content-type", asked)).await;
         assert_eq!((&*refusal.summary(), refusal.body()), ("200 1 0 1 1", ""));
         let names = ["content-type", "grpc-status", "grpc-retry-pushback-ms"];
         assert_eq!(names.map(|name| refusal.header(name)), [answered, "8", "334"]);
     }
-    let other = send(&app, from(ALICE).header("content-type", "application/grpcish")).await;
+    let other =
+        send(&app, from(ALICE).method("POST").header("content-type", "application/grpcish")).await;
     assert_eq!((other.status(), other.body()), (429, "edited"));
 }
 
@@ -170,7 +172,8 @@ async fn grpc_is_told_not_to_retry_a_wait_that_is_endless_or_overflows_its_clien
     for quota in [Quota::per_second(0).with_burst(1), every(30 * 86_400, 1)] {
         let app = ietf(quota, &ManualClock::new());
         send(&app, from(ALICE)).await;
-        let refusal = send(&app, from(ALICE).header("content-type", "application/grpc")).await;
+        let refusal =
+            send(&app, from(ALICE).method("POST").header("content-type", "application/grpc")).await;
         assert_eq!(refusal.header("grpc-retry-pushback-ms"), "-1");
     }
 }
@@ -214,9 +217,10 @@ async fn stacked_layers_describe_the_limit_that_binds() {
 async fn an_inner_refusal_keeps_its_fields_even_with_more_tokens_left() {
     for content_type in ["text/plain", "application/grpc"] {
         let inner = Gate::builder(frozen(every(10, 9)), |_| Ok(Charge::to(()).cost(5))).build();
-        let app = app(inner).layer(RateLimitLayer::per_client(frozen(every(60, 2))));
+        let app = app(inner).layer(RateLimitLayer::per_client(frozen(every(60, 3))));
         send(&app, from(ALICE)).await;
-        let refusal = send(&app, from(ALICE).header("content-type", content_type)).await;
+        let refusal =
+            send(&app, from(ALICE).method("POST").header("content-type", content_type)).await;
         assert!(refusal.summary().ends_with(" 9 4 10 10"), "{refusal:?}");
     }
 }
@@ -253,4 +257,28 @@ fn edits_do_what_write_does() {
         }
         assert_eq!(&edited.headers, written.headers());
     }
+}
+
+#[tokio::test]
+async fn only_a_post_can_be_grpc() {
+    let app = handler().layer(RateLimitLayer::per_client(frozen(every(10, 1))));
+    send(&app, from(ALICE)).await;
+    let refusal = send(&app, from(ALICE).header("content-type", "application/grpc")).await;
+    assert_eq!(refusal.status(), 429);
+}
+
+#[tokio::test]
+async fn an_inner_refusal_is_lengthened_if_it_emptied_a_slower_outer_limit() {
+    let app = handler().layer(RateLimitLayer::per_client(frozen(every(1, 1))));
+    let app = app.layer(RateLimitLayer::per_client(frozen(every(60, 2))));
+    send(&app, from(ALICE)).await;
+    assert_eq!(send(&app, from(ALICE)).await.summary(), "429 2 0 60 60");
+}
+
+#[tokio::test]
+async fn an_admissions_fields_are_not_added_to_anothers_refusal() {
+    let inner = Gate::builder(frozen(every(60, 1)), per_client).fields(false).build();
+    let app = app(inner).layer(RateLimitLayer::per_client(frozen(every(1, 100))));
+    send(&app, from(ALICE)).await;
+    assert_eq!(send(&app, from(ALICE)).await.summary(), "429 - - - 60");
 }

@@ -4,7 +4,7 @@
 //! cargo run --release --manifest-path examples/pingora/Cargo.toml -- --upstream 127.0.0.1:8080
 //! ```
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::process::ExitCode;
 
 use async_trait::async_trait;
@@ -14,7 +14,7 @@ use dripgate::{FixedLimiter, Quota};
 use pingora_core::Result;
 use pingora_core::server::Server;
 use pingora_core::upstreams::peer::HttpPeer;
-use pingora_http::ResponseHeader;
+use pingora_http::{RequestHeader, ResponseHeader};
 use pingora_proxy::{ProxyHttp, Session, http_proxy_service};
 
 /// Forwards requests, with a rate limit for each client.
@@ -42,6 +42,10 @@ struct Proxy {
     upstream: SocketAddr,
 }
 
+fn peer(session: &Session) -> Option<IpAddr> {
+    session.client_addr()?.as_inet().map(SocketAddr::ip)
+}
+
 #[async_trait]
 impl ProxyHttp for Proxy {
     /// The rate-limit headers, on their way from the request to its response.
@@ -52,8 +56,7 @@ impl ProxyHttp for Proxy {
     }
 
     async fn request_filter(&self, session: &mut Session, ctx: &mut Fields) -> Result<bool> {
-        let peer = session.client_addr().and_then(|peer| peer.as_inet()).map(SocketAddr::ip);
-        match self.gate.check(session.req_header(), peer).await {
+        match self.gate.check(session.req_header(), peer(session)).await {
             Verdict::Pass { fields, .. } => {
                 *ctx = fields;
                 Ok(false)
@@ -72,6 +75,17 @@ impl ProxyHttp for Proxy {
 
     async fn upstream_peer(&self, _: &mut Session, _: &mut Fields) -> Result<Box<HttpPeer>> {
         Ok(Box::new(HttpPeer::new(self.upstream, false, String::new())))
+    }
+
+    /// Without this entry, an upstream that trusts the proxy would believe the client's own.
+    async fn upstream_request_filter(
+        &self,
+        session: &mut Session,
+        request: &mut RequestHeader,
+        _: &mut Fields,
+    ) -> Result<()> {
+        let entry = peer(session).map_or("unknown".into(), |peer| peer.to_canonical().to_string());
+        request.append_header("x-forwarded-for", entry).map(drop)
     }
 
     async fn response_filter(
