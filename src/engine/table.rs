@@ -47,7 +47,7 @@ use super::meter::Meter;
 use super::scale::Step;
 use super::time::{Now, Time, saturate};
 use super::word::{Ask, Mode, Seen, Word, retry};
-use crate::sync::{AtomicU64, Ordering, equal_bits, fence, large_slice, prefetch};
+use crate::sync::{AtomicU64, Ordering, equal_bits, fence, prefetch};
 
 /// The slot belongs to an insert that cannot finish (yet). Only its owner writes it.
 const CLAIMED: Seen = Seen::BLANK.marked();
@@ -93,14 +93,16 @@ impl<const SLOTS: usize> Group<SLOTS> {
         Slots { group: self, bits: equal_bits(&self.prints, print) }
     }
 
-    /// The slots that are free at the reading `now`.
+    /// How many slots are free at the reading `now`, and the one with the lowest word.
     #[inline(always)]
-    fn free(&self, now: u64) -> Slots<'_, SLOTS> {
-        let words = self.words.iter().rev();
-        Slots {
-            group: self,
-            bits: words.fold(0, |bits, word| 2 * bits + u32::from(word.load().is_idle(now))),
+    fn free(&self, now: u64) -> (usize, Slot<'_>) {
+        let (mut count, mut oldest) = (0, (CLAIMED, 0));
+        for (index, word) in self.words.iter().enumerate() {
+            let seen = word.load();
+            count += usize::from(seen.is_idle(now));
+            oldest = std::hint::select_unpredictable(seen < oldest.0, (seen, index), oldest);
         }
+        (count, self.slot(oldest.1 % SLOTS))
     }
 }
 
@@ -145,8 +147,11 @@ pub struct Table<const SLOTS: usize = 8> {
 impl<const SLOTS: usize> Table<SLOTS> {
     /// A table of `groups` groups, kept between 2 and 2^32.
     pub fn new(groups: usize, meter: Meter) -> Result<Self, TryReserveError> {
-        let groups = large_slice(groups.clamp(2, u32::MAX as usize), Group::new)?;
-        Ok(Self { groups, meter })
+        let (len, mut groups) = (groups.clamp(2, u32::MAX as usize), Vec::new());
+        groups.try_reserve_exact(len)?;
+        // This touches every page, so that no request takes a page fault.
+        groups.resize_with(len, Group::new);
+        Ok(Self { groups: groups.into_boxed_slice(), meter })
     }
 
     /// The high half of the fingerprint chooses the first group.
@@ -265,14 +270,14 @@ impl<const SLOTS: usize> Table<SLOTS> {
     /// There it takes the slot that has been idle longest, so that clients who are idle between
     /// their requests keep theirs.
     fn free_slot(&self, print: u64, now: u64) -> Option<Slot<'_>> {
-        let mut free = self.first(print).free(now);
-        if free.bits.count_ones() <= 2 {
+        let mut best = self.first(print).free(now);
+        if best.0 <= 2 {
             let second = self.second(print).free(now);
-            if second.bits.count_ones() > free.bits.count_ones() {
-                free = second;
+            if second.0 > best.0 {
+                best = second;
             }
         }
-        free.min_by_key(|slot| slot.word.load().full_at())
+        (best.0 > 0).then_some(best.1)
     }
 
     /// Steps 1 to 4 of an insert, into a slot that looked free at the reading `then`.

@@ -73,8 +73,8 @@ impl Ask {
     }
 }
 
-/// A value of a word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// A value of a word. Every marked value is above every unmarked one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Seen(u64);
 
 impl Seen {

@@ -1,7 +1,7 @@
 //! What the engine needs from the machine and from other crates. `loom-tests` has its own version.
 
 mod epoch;
-mod memory;
+mod prefetch;
 mod scan;
 mod shards;
 mod stored;
@@ -12,6 +12,6 @@ pub use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 pub use crossbeam_utils::{Backoff, CachePadded};
 
 pub use self::epoch::{Collector, Guard};
-pub use self::memory::{large_slice, prefetch};
+pub use self::prefetch::prefetch;
 pub use self::scan::equal_bits;
 pub use self::shards::{Linked, Shards};

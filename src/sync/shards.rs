@@ -20,6 +20,9 @@ use papaya::{Compute, HashMap, Operation, ResizeMode};
 use super::stored::{Prehashed, Sought, Stored};
 use super::{Collector, Guard, prefetch};
 
+/// Above this many keys, a table twice the size costs more in page faults than it saves in probes.
+const SMALL_SHARD: usize = 6_144;
+
 /// The most keys that are stored under one hash. Chance alone practically never brings a fourth.
 const MAX_ALIKE: usize = 3;
 
@@ -159,12 +162,14 @@ impl<K: Eq + Clone + Send + 'static, V: Send + 'static> Shards<K, V> {
         self.find(hash, |_| true, guard).inspect(Linked::prefetch)
     }
 
-    /// Keeps the shard's table under half full. papaya alone waits until probes have become long.
+    /// Keeps a small table under half full, and a large one under three quarters. papaya alone
+    /// waits until probes have become long.
     #[cold]
     pub fn grow_early(&self, shard: usize, guard: &Guard<'_>) {
         if let Some(map) = self.maps[shard].get() {
             // `reserve` itself aims at three quarters.
-            map.reserve(map.len() / 2, &guard.0);
+            let keys = map.len();
+            map.reserve((keys / 2).min(SMALL_SHARD.saturating_sub(keys)), &guard.0);
         }
     }
 

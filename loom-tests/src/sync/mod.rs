@@ -4,7 +4,6 @@ mod atomic;
 pub mod role;
 mod shards;
 
-use std::collections::TryReserveError;
 pub use std::sync::Arc;
 
 pub use crossbeam_utils::CachePadded;
@@ -78,7 +77,3 @@ pub fn equal_bits<const N: usize>(values: &[AtomicU64; N], wanted: u64) -> u32 {
 }
 
 pub fn prefetch<T>(_: &T) {}
-
-pub fn large_slice<T>(len: usize, make: impl FnMut() -> T) -> Result<Box<[T]>, TryReserveError> {
-    Ok(std::iter::repeat_with(make).take(len).collect())
-}
