@@ -57,7 +57,7 @@
 //! [`Bucket`] and [`FixedLimiter`] never block on a check. A [`Limiter`] stands on
 //! [papaya](https://docs.rs/papaya). A new key, or a key whose quota has changed, allocates, and can
 //! wait for another thread that is resizing the same shard. New keys also pay for eviction, in
-//! steps of about a millisecond at most. A thread's first call registers it under a lock, and any
+//! steps of a millisecond or two at most. A thread's first call registers it under a lock, and any
 //! call may end by freeing entries that were evicted while it ran.
 //!
 //! # Features
