@@ -43,7 +43,8 @@
 //!    refund, a reset, a larger quota, letting new keys pass, and a fleet's leases and outage
 //!    policy.
 //! 2. **Never short.** A full bucket admits exactly its burst, also when threads race for it. A
-//!    refusal costs nothing.
+//!    refusal costs nothing. A combined check that loses a race holds its tokens for a moment, and
+//!    a race for the very last room can end in [`Refusal::AtCapacity`].
 //! 3. **No drift.** The rate is exact from 1 in 30 days to 25,000,000,000 a second, for ten years
 //!    of uptime. A reported wait is never too short.
 //! 4. **Bounded memory.** Keys are capped, and a key in debt is never forgotten. A new key that

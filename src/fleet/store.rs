@@ -95,7 +95,8 @@ impl StoreBuilder {
     }
 
     /// The longest that an operation waits for the server. The default is 100 ms. Missing it starts
-    /// an outage, so leave room above the worst ordinary round trip.
+    /// an outage, so leave room above the worst ordinary round trip. A request in a lease's line may
+    /// wait for several calls, and at most four times this.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout;
         self

@@ -13,7 +13,7 @@ use crate::{Claim, Decision, Refusal};
 /// tokens are there, as nginx's `limit_req` does.
 ///
 /// A key's requests go on in the order in which they came. One that could not be served within the
-/// bound is refused at once, and one whose client goes away leaves the line and costs nothing.
+/// bound is refused at once, and one whose client goes away leaves the line and costs it nothing.
 ///
 /// ```
 /// use std::time::Duration;
