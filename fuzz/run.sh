@@ -4,6 +4,7 @@
 #   fuzz/run.sh SECONDS [TARGET...]
 #
 # It needs cargo-fuzz (`cargo install cargo-fuzz --locked`) and a C++ compiler. Stable Rust will do.
+# SEED=1 makes the inputs the same each time.
 # With AddressSanitizer: RUSTUP_TOOLCHAIN=nightly SANITIZER=address fuzz/run.sh 600
 set -euo pipefail
 
@@ -22,6 +23,7 @@ declare -ra build=(--sanitizer "${SANITIZER:-none}" --codegen-units 16)
 for target in "${targets[@]}"; do
     echo "== $target, $seconds s"
     declare -a options=(-max_total_time="$seconds" -max_len=1024 -len_control=20 -timeout=60)
+    options+=(-seed="${SEED:-0}")
     if [[ -f fuzz/dictionaries/$target.dict ]]; then
         options+=(-dict="fuzz/dictionaries/$target.dict")
     fi

@@ -128,6 +128,7 @@ fn ambiguous_text_is_refused() {
         ("5/1M", "a minute or a month"),
         ("10 Mb/s", "`Mb` could be bits or bytes"),
         ("500m/s", "the `m` in `500m` could be millions"),
+        ("5\nm/s", "the `m` in `5\\nm` could be millions"),
         ("5/s burst 1m", "the `m` in `1m` could be millions"),
     ]);
 }

@@ -153,8 +153,9 @@ impl fmt::Display for Kind {
             }
             Self::MilliOrMillion(part) => write!(
                 f,
-                "the `m` in `{part}` could be millions, thousandths or minutes; \
-                 write the number as in `5M/s` or `0.5/s`"
+                "the `m` in {} could be millions, thousandths or minutes; \
+                 write the number as in `5M/s` or `0.5/s`",
+                Quoted(part)
             ),
             Self::BitsOrBytes(part) => write!(
                 f,
