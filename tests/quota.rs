@@ -128,7 +128,6 @@ fn ambiguous_text_is_refused() {
         ("5/1M", "a minute or a month"),
         ("10 Mb/s", "`Mb` could be bits or bytes"),
         ("500m/s", "the `m` in `500m` could be millions"),
-        ("5\nm/s", "the `m` in `5\\nm` could be millions"),
         ("5/s burst 1m", "the `m` in `1m` could be millions"),
     ]);
 }
@@ -248,4 +247,10 @@ fn serde_reads_and_writes_the_text() {
     let error = |json| serde_json::from_str::<Quota>(json).unwrap_err().to_string();
     assert!(error(r#""1,5/s""#).contains("the comma in `1,5` is ambiguous"));
     assert!(error("100").contains(r#"such as "100/min burst 20""#));
+}
+
+#[test]
+fn an_error_about_a_bare_m_stays_on_one_line() {
+    let message = "5\nm0\u{feff}]1_".parse::<Quota>().unwrap_err().to_string();
+    assert!(message.contains(r"the `m` in `5\nm`") && !message.contains('\n'), "{message}");
 }
