@@ -6,6 +6,9 @@
 #[path = "../tests/fleet/server.rs"]
 mod server;
 
+#[path = "harness/median.rs"]
+mod median;
+
 use std::cell::Cell;
 use std::net::Ipv4Addr;
 use std::rc::Rc;
@@ -19,6 +22,7 @@ use dripgate::fleet::{FleetLimiter, Store};
 use futures_util::future::join_all;
 use tokio::task::{JoinSet, LocalSet};
 
+use self::median::median;
 use self::server::Server;
 
 const ROUNDS: usize = 7;
@@ -112,12 +116,6 @@ async fn round(server: &Server, side: &Side, case: &Case, tasks: usize) -> Round
         admitted_share: admitted as f64 / sent,
         server_micros: (server_seconds(server) - cpu) * 1e6 / sent,
     }
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 async fn compare(server: &Server, store: &Store, plain: &MultiplexedConnection, case: &Case) {

@@ -8,6 +8,9 @@
 //! drops that. "Added" is the median over interleaved rounds of that time, less the same round's
 //! time with no layer. With `serve LAYER` this is the server for `layer_wrk.sh`.
 
+#[path = "harness/median.rs"]
+mod median;
+
 use std::convert::Infallible;
 use std::future::ready;
 use std::hint::black_box;
@@ -16,6 +19,7 @@ use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use self::median::median;
 use axum::body::Body;
 use axum::extract::ConnectInfo;
 use axum::response::IntoResponse;
@@ -108,11 +112,6 @@ where
     })
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
 fn compare(case: Case, clients: u32) {
     let handler = service_fn(|request: Request<Body>| {
         drop(black_box(request));
@@ -134,8 +133,8 @@ fn compare(case: Case, clients: u32) {
             time[layer] = rounds[layer]();
         }
     }
-    let bare = median(times.iter().map(|time| time[0]).collect());
-    let added = |layer: usize| median(times.iter().map(|time| time[layer] - time[0]).collect());
+    let bare = median(times.iter().map(|time| time[0]));
+    let added = |layer: usize| median(times.iter().map(|time| time[layer] - time[0]));
     let ours = [2, 3, 4].map(|it| format!("{:>11.0} ({:.2})", added(it), added(it) / added(1)));
     println!("{:<19} {clients:>7} {bare:>9.0} {:>15.0}{}", case.name, added(1), ours.concat());
 }

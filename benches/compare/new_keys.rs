@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use crate::harness::contenders::{ALL, Contender, GOVERNOR, GOVERNOR_AHASH, Plan, SKETCH, build};
 use crate::harness::keys::{Key, ipv4, scatter};
-use crate::harness::{median, time_threads};
+use crate::harness::median::median;
+use crate::harness::time_threads;
 use crate::table::{Table, threads_label};
 
 /// The keys in debt at once, with each in debt for 50 ms, at 20 million a second.

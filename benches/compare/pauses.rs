@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::harness::contenders::{Contender, FIXED, GOVERNOR, LIMITER, Plan, build};
 use crate::harness::keys::ipv4;
-use crate::harness::median;
+use crate::harness::median::median;
 use crate::table::Table;
 
 const SPIKE: u64 = 3_000_000;
@@ -53,7 +53,7 @@ pub fn grow_and_shrink() {
     .with_decimals(2);
     for (row, name) in names.into_iter().enumerate() {
         let figures = |column: usize| runs.iter().map(move |run| run[row][column]);
-        let mut cells: Vec<f64> = (0..3).map(|column| median(figures(column).collect())).collect();
+        let mut cells: Vec<f64> = (0..3).map(|column| median(figures(column))).collect();
         cells.push(figures(2).fold(0.0, f64::max));
         table.row(name, cells);
     }

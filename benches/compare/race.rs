@@ -1,7 +1,8 @@
 //! Timing contenders side by side.
 
 use crate::harness::contenders::{Contender, SKETCH};
-use crate::harness::{median, time_threads};
+use crate::harness::median::median;
+use crate::harness::time_threads;
 
 /// Rounds in a race. Each contender runs once a round, and its median counts.
 pub const ROUNDS: usize = 7;

@@ -4,6 +4,7 @@
 
 pub mod contenders;
 pub mod keys;
+pub mod median;
 
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
@@ -30,9 +31,4 @@ pub fn time_threads(
     let start = spans.iter().map(|span| span.0).min().unwrap();
     let end = spans.iter().map(|span| span.1).max().unwrap();
     (end - start, spans.iter().map(|span| span.2).sum())
-}
-
-pub fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
